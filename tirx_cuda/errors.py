@@ -1,0 +1,17 @@
+"""The errors that the package raises on purpose."""
+
+
+class Error(Exception):
+    """The base of every error that tirx-cuda raises on purpose."""
+
+
+class InvalidArgumentError(Error, ValueError):
+    """A value breaks a rule of the API, of PTX or of the chip."""
+
+
+class TargetError(Error):
+    """The target cannot run what was asked of it."""
+
+
+class ToolchainError(Error):
+    """NVRTC, the CUDA runtime or the GPU is missing, or refused the work."""
