@@ -1,0 +1,1 @@
+"""The descriptors that tensor-core and TMA instructions read, with the rules of the PTX ISA and the driver."""
