@@ -1,0 +1,45 @@
+"""Sets of GPU architectures, for saying where an instruction exists."""
+
+Archs = frozenset[str]
+
+_PLAIN = (75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121)
+# Oldest first. "a" code runs on that chip alone, and "f" code on the later chips of its family too.
+ORDERED = tuple(
+    f"sm_{number}{suffix}"
+    for number in _PLAIN
+    for suffix in ("", "f", "a")
+    if not suffix or number >= (90 if suffix == "a" else 100)
+)
+ALL: Archs = frozenset(ORDERED)
+
+
+def number_of(arch: str) -> int:
+    """90 for "sm_90a"."""
+    return int(arch.removeprefix("sm_").rstrip("af"))
+
+
+def since(number: int) -> Archs:
+    """What the PTX ISA calls "sm_NN or higher"."""
+    return frozenset(arch for arch in ALL if number_of(arch) >= number)
+
+
+def specific(*numbers: int) -> Archs:
+    """The architecture-specific targets sm_NNa."""
+    return frozenset(f"sm_{number}a" for number in numbers)
+
+
+def family(*numbers: int) -> Archs:
+    """What the PTX ISA calls "sm_NNf or higher in the same family", with their "a" targets."""
+    return frozenset(
+        arch
+        for arch in ALL
+        for number in numbers
+        if arch[-1] in "af" and number_of(arch) // 10 == number // 10 and number_of(arch) >= number
+    )
+
+
+def describe(archs: Archs) -> str:
+    for number in _PLAIN:
+        if archs == since(number):
+            return f"sm_{number} or later"
+    return ", ".join(arch for arch in ORDERED if arch in archs)

@@ -1,0 +1,21 @@
+"""Dependencies between grids, and a warpgroup's share of the register file."""
+
+from ..enums.nvvm import GridDepActionKind, SetMaxRegisterAction
+from .archs import family, since, specific
+from .asm import Ptx
+from .op import op
+from .operands import require_between
+
+
+@op(needs=since(90))
+def griddepcontrol(*, kind: GridDepActionKind) -> Ptx:
+    """Let the next grid of the stream start, or wait until the previous one has ended and its writes are visible."""
+    return Ptx(f"griddepcontrol.{kind.name};")
+
+
+@op(needs=specific(90) | family(100, 110, 120), examples=lambda: [{"count": 128}])
+def setmaxnreg(*, count: int, action: SetMaxRegisterAction) -> Ptx:
+    """Set the registers of each thread of this warpgroup. An increase blocks until others have given up enough."""
+    require_between("count", count, 24, 256, multiple=8)
+    direction = "inc" if action is SetMaxRegisterAction.increase else "dec"
+    return Ptx(f"setmaxnreg.{direction}.sync.aligned.u32 {count};")
