@@ -1,5 +1,24 @@
 """Checked NVVM instructions. Importing this package registers each as a TVM op; TVMScript has them as `T.nvvm`."""
 
-from . import barrier, cluster, control, convert, fence, matrix, mbarrier, tma, warp, wgmma  # noqa: F401
+from . import (  # noqa: F401  # noqa: F401
+    approximate,
+    arithmetic,
+    barrier,
+    cluster,
+    compare,
+    control,
+    convert,
+    fence,
+    launch_control,
+    matrix,
+    mbarrier,
+    tcgen05,
+    tcgen05_mma,
+    tensormap,
+    tma,
+    warp,
+    wgmma,
+)
+from .descriptors import check_tensor_map, decode_instr_descriptor, encode_instr_descriptor, encode_smem_descriptor
 
-__all__: list[str] = []
+__all__ = ["check_tensor_map", "decode_instr_descriptor", "encode_instr_descriptor", "encode_smem_descriptor"]
