@@ -1,6 +1,6 @@
 """Checked NVVM instructions. Importing this package registers each as a TVM op; TVMScript has them as `T.nvvm`."""
 
-from . import (  # noqa: F401  # noqa: F401
+from . import (  # noqa: F401
     approximate,
     arithmetic,
     barrier,
