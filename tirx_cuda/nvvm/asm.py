@@ -11,7 +11,7 @@ from .operands import POINTER, Register
 RESULT = Register("result", "", access="write")
 """Stands for the op's value in an instruction's text."""
 
-_PLACEHOLDER = re.compile(r"%<(\w+)>")
+_PLACEHOLDER = re.compile(r"%<(\w+)(?::(\w+))?>")
 _NATIVE = {
     "int16": ("short", "h"),
     "uint16": ("ushort", "h"),
@@ -61,14 +61,19 @@ def carrier_of(register: Register) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def render(op_name: str, ptx: Ptx, operands: tuple[Register, ...], pure: bool) -> Function:
-    named = set(_PLACEHOLDER.findall(ptx.text)) | {register.name for register in ptx.pins}
+    spaces = dict(_PLACEHOLDER.findall(ptx.text))
+    named = spaces.keys() | {register.name for register in ptx.pins}
     # Constants stay arguments, so that calls which differ only in one share a function.
-    used = [register for register in operands if register.name in named]
+    used = [
+        replace(register, shared=True) if spaces.get(register.name) == "shared" else register
+        for register in operands
+        if register.name in named
+    ]
     result = [replace(RESULT, dtype=ptx.result)] if ptx.result else []
     bound = sorted(result + used, key=lambda register: register.access == "read")
 
     body = [f"{_c_type(register)} result_;" for register in result]
-    body += [line for register in used if (line := _load(register))]
+    body += [line for register in used if (line := _load(register, spaces.get(register.name)))]
     outputs, inputs = (
         ", ".join(_constraint(register) for register in bound if (register.access == "read") == reads)
         for reads in (False, True)
@@ -127,10 +132,11 @@ def _parameter(register: Register) -> str:
     return f"{_c_type(register)}{reference} {register.name}_"
 
 
-def _load(register: Register) -> str:
+def _load(register: Register, space: str | None) -> str:
     name, declared = register.name, f"{_c_type(register)} {register.name}_"
     if register.dtype == POINTER:
-        address = f"__cvta_generic_to_shared((const void*){name}_in)" if register.shared else f"(uint64_t){name}_in"
+        space = "shared" if register.shared else space
+        address = f"__cvta_generic_to_{space}((const void*){name}_in)" if space else f"(uint64_t){name}_in"
         return f"{declared} = {address};"
     if not _is_generic(register):
         return ""

@@ -1,10 +1,10 @@
-"""Dependencies between grids, and a warpgroup's share of the register file."""
+"""A thread's course: dependencies between grids, its share of the register file, sleeping and stopping."""
 
 from ..enums.nvvm import GridDepActionKind, SetMaxRegisterAction
 from .archs import family, since, specific
 from .asm import Ptx
 from .op import op
-from .operands import require_between
+from .operands import B32, require_between, require_range
 
 
 @op(needs=since(90))
@@ -19,3 +19,16 @@ def setmaxnreg(*, count: int, action: SetMaxRegisterAction) -> Ptx:
     require_between("count", count, 24, 256, multiple=8)
     direction = "inc" if action is SetMaxRegisterAction.increase else "dec"
     return Ptx(f"setmaxnreg.{direction}.sync.aligned.u32 {count};")
+
+
+@op()
+def nanosleep(nanoseconds: B32) -> Ptx:
+    """Suspend this thread for up to twice that long, and for a millisecond at most."""
+    require_range(nanoseconds, 0, 1_000_000)
+    return Ptx(f"nanosleep.u32 {nanoseconds};")
+
+
+@op()
+def trap() -> Ptx:
+    """Abort the kernel. The host sees a launch failure."""
+    return Ptx("trap;")

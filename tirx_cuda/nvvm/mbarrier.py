@@ -29,7 +29,8 @@ def mbarrier_arrive(
     """Arrive once, with release semantics."""
     local = (space, scope) == (SharedSpace.shared_cta, MemScopeKind.CTA)
     return Ptx(
-        f"mbarrier.arrive.release.{_scope(scope)}.{SHARED[space]}.b64 _, [{barrier}];", needs=ALL if local else since(90)
+        f"mbarrier.arrive.release.{_scope(scope)}.{SHARED[space]}.b64 _, [{barrier}];",
+        needs=ALL if local else since(90),
     )
 
 

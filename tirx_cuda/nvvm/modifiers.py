@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import tvm
 
+from ..enums.meaning import require
 from ..errors import InvalidArgumentError
 
 
@@ -35,6 +36,8 @@ class Modifier:
 
     def check(self, value: Any) -> None:
         if not any(_accepts(type_, value) for type_ in self.types):
+            if value is not None and _is_enum(family := self.types[0]) and self.types[1:] in ((), (type(None),)):
+                require(value, family, self.name)  # it names the member that means the same, if there is one
             given = f"{_type_name(type(value))}.{value.name}" if isinstance(value, enum.Enum) else repr(value)
             raise InvalidArgumentError(f"{self.name} is {given}, but it must be {self.description}")
 

@@ -1,5 +1,6 @@
 """The kinds of operand that an op can declare, and what its body sees of them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -14,7 +15,10 @@ POINTER = "handle"
 
 @dataclass(frozen=True)
 class Register:
-    """One operand inside an op's body. In an f-string it stands for its PTX register."""
+    """One operand inside an op's body. In an f-string it stands for its PTX register.
+
+    With `:shared`, `:local` or `:constant`, a pointer stands for its address in that state space.
+    """
 
     name: str
     dtype: str
@@ -26,11 +30,16 @@ class Register:
     def bits(self) -> int:
         if self.dtype == POINTER:
             return 32 if self.shared else 64
-        dtype = tvm.DataType(self.dtype)
-        return int(dtype.bits * dtype.lanes)
+        return _bits(self.dtype)
 
     def __format__(self, spec: str) -> str:
-        return f"%<{self.name}>"
+        return f"%<{self.name}:{spec}>" if spec else f"%<{self.name}>"
+
+
+@functools.cache
+def _bits(dtype: str) -> int:
+    parsed = tvm.DataType(dtype)
+    return int(parsed.bits * parsed.lanes)
 
 
 class Registers(tuple[Register, ...]):
@@ -63,6 +72,8 @@ class Kind:
             value = [value[index] for index in range(int(value.shape[0]))]
         elif isinstance(value, tvm.ir.Tuple):
             value = list(value.fields)
+        elif isinstance(value, int | float) or dtype_of(getattr(value, "scalar", value)):
+            value = [value]
         if not isinstance(value, Sequence) or isinstance(value, str) or not value:
             raise InvalidArgumentError(f"{name} must be {self.description}, but it is {value!r}")
         return tvm.ir.Tuple([self._convert_one(name, item, literal_dtype) for item in value])
@@ -139,6 +150,22 @@ def require_one_of(name: str, value: object, allowed: Any, why: str = "") -> Non
         raise InvalidArgumentError(f"{name} is {value}, but {why}{why and ' '}it must be one of {choices}")
 
 
+def require_absent(why: str, **arguments: object) -> None:
+    """Refuse the optional arguments that were given, where `why` says when they have no meaning."""
+    for name, value in arguments.items():
+        if value is not None and value is not False:
+            raise InvalidArgumentError(f"{name} cannot be given {why}. Leave it out.")
+
+
+def require_bits(name: str, operand: Register | Registers, *allowed: int) -> int:
+    """The width of a value whose bits an instruction moves without reading them."""
+    first = operand if isinstance(operand, Register) else operand[0]
+    if first.dtype == "bool" or first.bits not in allowed:
+        widths = " or ".join(map(str, allowed))
+        raise InvalidArgumentError(f"the type of {name} is {first.dtype}, but it must be a number of {widths} bits")
+    return first.bits
+
+
 def require_count(name: str, group: Registers, count: int, why: str) -> None:
     if len(group) != count:
         raise InvalidArgumentError(f"{name} has {len(group)} registers, but {why} takes {count}")
@@ -153,6 +180,7 @@ F32 = Annotated[Register, Kind("a float32", ("float32",))]
 Value = Annotated[Register, Kind("a value")]
 Pointer = Annotated[Register, Kind("a pointer or a uint64 address", (POINTER, "uint64"))]
 Shared = Annotated[Register, Kind("a pointer to shared memory or a uint32 address", (POINTER, "uint32"), shared=True)]
+Address = Annotated[Register, Kind("a pointer or an address", (POINTER, "uint32", "uint64"))]
 Out = Annotated[Register, Kind("a destination", access="write")]
 B32s = Annotated[Registers, Kind("a list of 32-bit integers", _WORD, group=True)]
 B16s = Annotated[Registers, Kind("a list of 16-bit integers", ("uint16", "int16"), group=True)]

@@ -38,7 +38,9 @@ def _a_operand(a: Registers, a_layout: MMALayout) -> str:
     if (len(a), a[0].bits) == (1, 64):
         return f"{a[0]}"
     if (len(a), a[0].bits) != (4, 32):
-        raise InvalidArgumentError(f"a holds {len(a)} of {a.dtype}, but it must be [a descriptor] or four 32-bit values")
+        raise InvalidArgumentError(
+            f"a holds {len(a)} of {a.dtype}, but it must be [a descriptor] or four 32-bit values"
+        )
     require_one_of("a_layout", a_layout, (MMALayout.row,), "with A in registers")
     return f"{a}"
 
