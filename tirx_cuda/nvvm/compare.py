@@ -45,7 +45,7 @@ def icmp(a: Value, b: Value, *, predicate: ICmpPredicate) -> Ptx:
     require_one_of("a's type", a.dtype, _INTEGERS)
     require_one_of("b's type", b.dtype, (a.dtype,), "like a's")
     type_ = f"{'s' if predicate.name.startswith('s') else 'u'}{a.bits}"
-    return Instruction("setp", predicate.name[-2:], (), (type_,)).on(a, b, result="bool")
+    return Ptx(f"setp.{predicate.name[-2:]}.{type_} {RESULT}, {a}, {b};", result="bool")
 
 
 @op(pure=True, examples=typed_examples("a", ("f32", "f64")))

@@ -1,0 +1,40 @@
+"""The pass that replaces a floating-point `T.nvvm` call on constants by its result."""
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+
+from .floats import FloatPtx
+from .op import op_of
+
+__all__ = ["fold_constants"]
+
+
+def fold_constants(node: Any) -> Any:
+    """Fold the calls in a function, a statement or an expression, from the inside out.
+
+    A call stays wherever the PTX ISA leaves a bit of its result open, so that folding never changes an answer.
+    """
+    return tvm_ffi.structural_map(node, (tvm.ir.Call, _fold))
+
+
+def _fold(call: Any) -> Any:
+    declared = op_of(call)
+    if not declared or not declared.pure or not all(map(_is_constant, call.args)):
+        return call
+    use = declared.parse(call)
+    if not isinstance(use.ptx, FloatPtx):
+        return call
+    from .evaluate import evaluate  # Most kernels have nothing to fold, and need none of the arithmetic.
+
+    result = evaluate(use.ptx.instruction, list(use.operands.values()), str(call.ty.dtype))
+    return call if result is None else result
+
+
+def _is_constant(argument: Any) -> bool:
+    if isinstance(argument, tvm.ir.Call):
+        return argument.op == tvm.ir.Op.get("tirx.reinterpret") and _is_constant(argument.args[0])
+    if isinstance(argument, tvm.tirx.Broadcast):
+        return _is_constant(argument.value)
+    return isinstance(argument, tvm.tirx.IntImm | tvm.tirx.FloatImm | tvm.ir.StringImm)
