@@ -1,5 +1,34 @@
 """Tensor-core GEMMs for Apache TVM."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+import tvm  # noqa: F401  (first, so that it loads the plugin before any part of this package is half imported)
+
 from .errors import Error
 
-__all__ = ["Error"]
+if TYPE_CHECKING:
+    from .backend.kernel import Kernel
+    from .frontends.compiling import compile
+
+# `import tvm` imports this package, so its contents wait until they are used.
+_HOMES = {
+    "Kernel": "backend.kernel",
+    "compile": "frontends.compiling",
+}
+_MODULES = ("enums", "ffi", "nvgpu", "nvvm", "schedules", "sim")
+
+__all__ = ["Error", "Kernel", "compile"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return importlib.import_module(f".{name}", __name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_MODULES]

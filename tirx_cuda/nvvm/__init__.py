@@ -25,5 +25,10 @@ from . import (  # noqa: F401
     wgmma,
 )
 from .descriptors import check_tensor_map, decode_instr_descriptor, encode_instr_descriptor, encode_smem_descriptor
+from .op import OPS, Op
 
 __all__ = ["check_tensor_map", "decode_instr_descriptor", "encode_instr_descriptor", "encode_smem_descriptor"]
+
+
+def script_members() -> dict[str, Op]:
+    return OPS

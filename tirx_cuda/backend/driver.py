@@ -1,0 +1,66 @@
+"""The CUDA driver and the local GPU."""
+
+import ctypes
+import functools
+import itertools
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from ..errors import TargetError
+from .targets import Chip, chip_for
+
+
+@functools.cache
+def cuda_home() -> Path:
+    """Where NVIDIA's wheels put the toolchain."""
+    return Path(str(distribution("nvidia-cuda-runtime").locate_file("nvidia/cu13")))
+
+
+def has_tvm_runtime() -> bool:
+    return tvm.get_global_func("ffi.Module.create.cuda", allow_missing=True) is not None
+
+
+def load_tvm_runtime() -> None:
+    """TVM looks for libcudart in a CUDA toolkit, and silently has no GPU without one. Give it the wheel's."""
+    if has_tvm_runtime():
+        return
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return
+    ctypes.CDLL(str(cuda_home() / "lib" / "libcudart.so.13"))
+    ctypes.CDLL(str(Path(tvm.base._LOADED_LIBS["tvm_runtime"]._name).with_name("libtvm_runtime_cuda.so")))
+
+
+def why_no_gpu() -> str | None:
+    if not has_tvm_runtime():
+        return "no NVIDIA driver is installed (libcuda.so.1 was not found)"
+    if not tvm.cuda(0).exist:
+        return "the NVIDIA driver shows no GPU, or is older than 580, which CUDA 13 needs"
+    return None
+
+
+def require_gpu(way_out: str) -> None:
+    if reason := why_no_gpu():
+        raise TargetError(f"There is no GPU here: {reason}. {way_out}")
+
+
+@functools.cache
+def local_chip(index: int = 0) -> Chip:
+    require_gpu('Name a target, such as target="tirx_cuda/h100".')
+    device: Any = tvm.cuda(index)
+    chip = chip_for("sm_" + device.compute_version.replace(".", ""), device.device_name)
+    return chip._replace(sms=device.multi_processor_count)
+
+
+def local_chips() -> list[Chip]:
+    return [local_chip(index) for index in itertools.takewhile(lambda i: tvm.cuda(i).exist, itertools.count())]
+
+
+def runs(chip_arch: str, cubin_arch: str) -> bool:
+    """A plain cubin also runs on the later chips of its generation."""
+    chip, cubin = (int(arch.removeprefix("sm_").rstrip("af")) for arch in (chip_arch, cubin_arch))
+    return chip == cubin if cubin_arch.endswith("a") else chip // 10 == cubin // 10 and chip >= cubin

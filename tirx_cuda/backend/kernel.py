@@ -1,0 +1,131 @@
+"""`Kernel`: a compiled function."""
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import InvalidArgumentError, TargetError
+from . import driver
+from .artifact import Artifact
+from .targets import chip_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """One device kernel of a `Kernel`."""
+
+    name: str
+    when: str  # the condition on the arguments under which it runs
+    config: Any  # None where no template made it
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+
+
+class Kernel:
+    """A function compiled for one target. Arguments are in the function's order, and outputs are written in place."""
+
+    def __init__(
+        self, artifact: Artifact, make_function: Callable[[], Any], choices: Sequence[tuple[str, Any]] | None = None
+    ) -> None:
+        """Use `tirx_cuda.compile`. `choices` has the condition and the config of each launch that a template made."""
+        self._artifact = artifact
+        self._make_function = make_function
+        self._choices = choices
+
+    @property
+    def target(self) -> Any:
+        return self._artifact.target
+
+    @functools.cached_property
+    def tir(self) -> Any:
+        """The scheduled `PrimFunc`."""
+        return self._make_function()
+
+    @property
+    def cuda(self) -> str:
+        return self._artifact.code.source
+
+    @property
+    def ptx(self) -> str:
+        return self._artifact.code.binary.ptx
+
+    @property
+    def cubin(self) -> bytes:
+        return self._artifact.code.binary.cubin
+
+    @property
+    def log(self) -> str:
+        """What ptxas reported."""
+        return self._artifact.code.binary.log
+
+    @functools.cached_property
+    def variants(self) -> tuple[Variant, ...]:
+        launches = self._artifact.launches
+        choices = [(launch.condition, None) for launch in launches] if self._choices is None else self._choices
+        return tuple(
+            Variant(
+                name=launch.name,
+                when=when,
+                config=config,
+                registers=resources.registers,
+                spill_bytes=resources.spill_bytes,
+                shared_bytes=resources.static_shared_bytes + launch.dynamic_shared_bytes,
+            )
+            for launch, (when, config) in zip(launches, choices, strict=True)
+            for resources in [self._artifact.resources(launch.name)]
+        )
+
+    def __call__(self, *tensors: Any) -> None:
+        """Launch on the tensors' GPU and the caller's stream. It does not wait for the kernel."""
+        function = self._function
+        try:
+            function(*tensors)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(str(error)) from None
+
+    def simulate(
+        self,
+        *arrays: Any,
+        checks: bool = True,
+        seed: int = 0,
+        clusters: Iterable[int] | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> tuple[Variant, ...]:
+        """Run the host code and the PTX on NumPy arrays, and return the variants that were launched.
+
+        The options are those of `sim.launch`, for each launch. A negative index in `clusters` counts from the end.
+        """
+        launched = self._simulation.run(arrays, checks=checks, seed=seed, clusters=clusters, progress=progress)
+        by_name = {variant.name: variant for variant in self.variants}
+        return tuple(by_name[name] for name in launched)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Write a shared library that holds the cubin, and that TVM's runtime loads with no plugin."""
+        from .export import export_library
+
+        export_library(self._artifact, path)
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self._artifact.function_name} for {chip_of(self.target).name}: {list(self.variants)}>"
+
+    @functools.cached_property
+    def _simulation(self) -> Any:
+        from .simulation import Simulation
+
+        return Simulation(self._artifact)
+
+    @functools.cached_property
+    def _function(self) -> Any:
+        driver.require_gpu("Use kernel.simulate(...) to run it on NumPy arrays.")
+        arch, local = chip_of(self.target).arch, driver.local_chips()
+        if not any(driver.runs(chip.arch, arch) for chip in local):
+            raise TargetError(
+                f"This kernel is for {arch}, but the GPU here is {local[0].arch}. Compile it with no target."
+            )
+        module = self._artifact.build_host(self._artifact.host)
+        if self._artifact.code.signatures:
+            module.import_module(self._artifact.code.load())
+        return module[self._artifact.function_name]

@@ -1,0 +1,34 @@
+"""Lowering of functions that already have their schedule."""
+
+from typing import Any
+
+import tvm
+from tvm.s_tir.pipeline import default_s_tir_pipeline
+from tvm.tirx.compilation_pipeline import tirx_pipeline
+from tvm.tirx.transform import AnnotateEntryFunc
+
+from ..nvvm.verify import verify
+from .targets import is_ours
+
+_ENTRY = "tirx.is_entry_func"
+
+
+def lower(mod: Any) -> Any:
+    """Run TVM's passes up to the split into host and device. Neither of its pipelines takes both kinds of function."""
+    halves: dict[bool, dict[Any, Any]] = {False: {}, True: {}}
+    for name, func in mod.functions.items():
+        target = func.attrs.get("target")
+        if is_ours(target):
+            verify(func, str(target.attrs["arch"]))
+        halves[bool(func.attrs.get("s_tir", False))][name] = func
+    lowered = tvm.IRModule(attrs=mod.attrs)
+    for is_tensor_ir, functions in halves.items():
+        if functions:
+            passes, _, _ = default_s_tir_pipeline() if is_tensor_ir else tirx_pipeline()
+            lowered.update(passes(tvm.IRModule(functions, attrs=mod.attrs)))
+    # Each half has chosen an entry function of its own.
+    entries = {name.name_hint for name, func in AnnotateEntryFunc()(mod).functions.items() if _ENTRY in func.attrs}
+    for name, func in list(lowered.functions.items()):
+        if _ENTRY in func.attrs and name.name_hint not in entries:
+            lowered[name] = func.without_attr(_ENTRY)
+    return lowered

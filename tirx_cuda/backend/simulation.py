@@ -1,0 +1,195 @@
+"""`Kernel.simulate`: the host code that ships runs natively, and its calls to the driver go to the simulator."""
+
+import ctypes
+import math
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the names of the small floats)
+import numpy as np
+import tvm
+import tvm_ffi
+from numpy.typing import NDArray
+
+from .. import sim
+from ..errors import InvalidArgumentError
+from .artifact import DEPENDENT_TAG, SHARED_TAG, Artifact, is_call_to, launch_values
+from .codegen import DeviceCode
+
+_CALLBACK = "tirx_cuda.simulated_driver"
+_CUDA = 2
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+def _as_cuda_tensor(array: NDArray[Any]) -> _DLTensor:
+    try:
+        dtype = tvm.DataType(array.dtype.name)
+    except (ValueError, RuntimeError):
+        raise InvalidArgumentError(f"An array of {array.dtype} cannot be a tensor.") from None
+    if not array.dtype.isnative or any(stride % array.itemsize for stride in array.strides):
+        raise InvalidArgumentError("An array is byte-swapped or packed in a record. Pass a plain copy of it.")
+    vector = ctypes.c_int64 * array.ndim
+    strides = vector(*(stride // array.itemsize for stride in array.strides))
+    return _DLTensor(
+        array.ctypes.data, (_CUDA, 0), array.ndim, dtype.type_code, dtype.bits, 1, vector(*array.shape), strides, 0
+    )
+
+
+@dataclass
+class _Driver:
+    """The state of one run. Its methods stand for the calls that the host code makes."""
+
+    code: DeviceCode
+    arrays: list[NDArray[Any]]
+    clusters: list[int] | None
+    options: dict[str, Any]
+    maps: dict[int, sim.TensorMap] = field(default_factory=dict)
+    launched: list[str] = field(default_factory=list)
+    failure: BaseException | None = None
+
+    def allocate(self, size: int) -> ctypes.c_void_p:
+        block = np.full(size + 256, 0xFF, np.uint8)  # NaN, for whoever reads it unwritten
+        self.arrays.append(block[-block.ctypes.data % 256 :][:size])
+        return ctypes.c_void_p(self.arrays[-1].ctypes.data)
+
+    def encode(
+        self, dtype: str | int, interleave: int, swizzle: int, fill: int, slot: Any, data: Any, *sizes: int
+    ) -> None:
+        rank = (len(sizes) + 1) // 4
+        self.maps[slot.value] = sim.TensorMap(
+            self._array_at(data),
+            dtype=dtype,
+            dims=sizes[:rank],
+            strides=sizes[rank : 2 * rank - 1],
+            box=sizes[2 * rank - 1 : 3 * rank - 1],
+            element_strides=sizes[3 * rank - 1 :],
+            interleave=interleave,
+            swizzle=swizzle,
+            oob_fill=fill,
+        )
+
+    def launch(self, name: str, *values: Any) -> None:
+        signature = self.code.signatures[name]
+        sizes = launch_values(signature.launch_tags, list(values))
+        grid, block, cluster = (
+            tuple(max(1, sizes.get(f"{tag}.{axis}", 1)) for axis in "xyz")
+            for tag in ("blockIdx", "threadIdx", "clusterCtaIdx")
+        )
+        count = math.prod(grid) // math.prod(cluster)
+        sim.launch(
+            self.code.binary.ptx,
+            kernel=name,
+            grid=grid,
+            block=block,
+            cluster=cluster,
+            shared_bytes=sizes.get(SHARED_TAG, 0),
+            args=[self._argument(dtype, value) for dtype, value in zip(signature.dtypes, values, strict=False)],
+            names=signature.names,
+            dependent=DEPENDENT_TAG in signature.launch_tags,
+            clusters=self.clusters and [index + count if index < 0 else index for index in self.clusters],
+            **self.options,
+        )
+        self.launched.append(name)
+
+    def _argument(self, dtype: str, value: Any) -> Any:
+        if dtype == "tensormap":
+            return self.maps[value.value]
+        return self._array_at(value) if dtype == "handle" else np.dtype(dtype).type(value)
+
+    def _array_at(self, pointer: ctypes.c_void_p | None) -> NDArray[Any]:
+        """The argument that starts at this address, or else the rest of the one that holds it."""
+        address = (pointer and pointer.value) or 0
+        starting = [array for array in self.arrays if array.ctypes.data == address]
+        if starting:
+            return max(starting, key=lambda array: (np.lib.array_utils.byte_bounds(array)[1], array.flags.writeable))
+        for array in self.arrays:
+            low, high = np.lib.array_utils.byte_bounds(array)
+            if low <= address < high:
+                rest = np.ctypeslib.as_array((ctypes.c_uint8 * (high - address)).from_address(address))
+                rest.flags.writeable = array.flags.writeable
+                return rest
+        return np.empty(0, np.uint8)
+
+
+_current: ContextVar[_Driver] = ContextVar("driver")
+
+
+def _dispatch(method: str, *args: Any) -> Any:
+    current = _current.get()
+    try:
+        return getattr(current, method)(*args)
+    except BaseException as error:
+        current.failure = error  # it would lose its class on the way through the host code
+        raise RuntimeError("the simulation failed") from None
+
+
+tvm.register_global_func(_CALLBACK, _dispatch, override=True)
+
+
+def _redirect_call(call: Any) -> Any:
+    if is_call_to(call, "tirx.call_ffi_kernel"):
+        return tvm.tirx.call_packed(_CALLBACK, "launch", *call.args)
+    if is_call_to(call, "tirx.tensormap_encode_tiled"):
+        options = call.attrs
+        dtype = str(options.descriptor_dtype) if options.force_cu_dtype < 0 else options.force_cu_dtype
+        return tvm.tirx.call_packed(
+            _CALLBACK, "encode", dtype, options.interleave, options.swizzle, options.oob_fill, *call.args
+        )
+    if is_call_to(call, "tirx.tvm_call_packed") and call.args[0].value == "__tvm_set_device":
+        return tvm.tirx.const(0)
+    return call
+
+
+def _redirect_workspace(allocation: Any) -> Any:
+    buffer = allocation.buffer
+    if buffer.scope() != "global":
+        return allocation
+    size = math.prod(extent.astype("int64") for extent in buffer.shape) * tvm.DataType(buffer.dtype).itemsize
+    pointer = tvm.ir.Call("tirx.tvm_call_packed", [_CALLBACK, "allocate", size], ret_ty=buffer.data.ty)
+    return tvm.tirx.DeclBuffer(buffer, data=pointer)
+
+
+class Simulation:
+    def __init__(self, artifact: Artifact) -> None:
+        redirects = [(tvm.ir.Call, _redirect_call), (tvm.tirx.AllocBuffer, _redirect_workspace)]
+        functions = {
+            name: func.with_body(tvm_ffi.structural_map(func.body, redirects))
+            for name, func in artifact.host.functions.items()
+        }
+        self._code = artifact.code
+        self._function = artifact.build_host(tvm.IRModule(functions))[artifact.function_name]
+
+    def run(self, arguments: Sequence[Any], *, clusters: Iterable[int] | None, **options: Any) -> list[str]:
+        """Returns the names of the kernels that ran."""
+        for index, argument in enumerate(arguments):
+            if not isinstance(argument, np.ndarray | np.number | int | float):
+                raise InvalidArgumentError(
+                    f"Argument {index} is a {type(argument).__name__}, but simulate takes NumPy arrays and numbers."
+                )
+        arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
+        tensors = {id(array): _as_cuda_tensor(array) for array in arrays}
+        passed = [ctypes.c_void_p(ctypes.addressof(tensors[id(a)])) if id(a) in tensors else a for a in arguments]
+        driver = _Driver(self._code, arrays, None if clusters is None else list(clusters), options)
+        token = _current.set(driver)
+        try:
+            self._function(*passed)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise driver.failure or InvalidArgumentError(str(error)) from None
+        finally:
+            _current.reset(token)
+        return driver.launched

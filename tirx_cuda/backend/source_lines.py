@@ -1,0 +1,65 @@
+"""Carries the author's Python lines into the CUDA and the PTX, as comments `// @src inner.py:1 < outer.py:2`.
+
+TVM's code generator drops spans, so each crosses it as a call. From there NVRTC's line table carries them,
+and no instruction changes.
+"""
+
+import re
+from typing import Any
+
+import tvm
+import tvm_ffi
+
+_CALL = "tirx_cuda_source_line"
+_MARKER = re.compile(r"\s*(// @src .*)")
+_LOC = re.compile(r"\s*\.loc\s+(\d+) (\d+) (\d+)(?:,.*inlined_at (\d+) (\d+) (\d+))?")
+_DEBUG_SECTION = re.compile(r"^\s*\.section\s+\.debug_\w+\s*\{[^}]*\}", re.MULTILINE)
+
+
+def _describe(span: Any) -> str:
+    spans = span.spans if isinstance(span, tvm.ir.SequentialSpan) else [span]
+    places = " < ".join(f"{each.source_name.name}:{each.line}" for each in reversed(spans))
+    # A file's name must stay inside its comment.
+    return re.sub(r"[^ -\[\]-~]", "?", places)
+
+
+class Markers:
+    """The places of one module, by the number that stands for each in the generated source."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+
+    def insert(self, func: Any) -> Any:
+        def mark(statement: Any) -> Any:
+            if statement.span is None:
+                return statement
+            number = self._numbers.setdefault(_describe(statement.span), len(self._numbers))
+            return tvm.tirx.SeqStmt([tvm.tirx.Evaluate(tvm.tirx.call_extern("int32", _CALL, number)), statement])
+
+        kinds = (tvm.tirx.Evaluate, tvm.tirx.BufferStore, tvm.tirx.IfThenElse, tvm.tirx.While)
+        return func.with_body(tvm_ffi.structural_map(func.body, (kinds, mark)))
+
+    def to_comments(self, source: str) -> str:
+        places = list(self._numbers)
+        return re.sub(rf"{_CALL}\((\d+)\);", lambda call: f"// @src {places[int(call[1])]}", source)
+
+
+def annotate_ptx(ptx: str, source: str) -> str:
+    """Replace the line table of `ptx` by the comments that those lines of `source` stand under."""
+    markers, marker = [""], ""
+    for line in source.split("\n"):
+        marker = found[1] if (found := _MARKER.match(line)) else "" if line.startswith("}") else marker
+        markers.append(marker)
+    own_file = re.search(r'\.file\s+(\d+) "[^"]*kernel\.cu"', ptx)
+    outermost: dict[tuple[str, ...], tuple[str, ...]] = {}
+    lines, shown = [], ""
+    for line in _DEBUG_SECTION.sub("", ptx).split("\n"):
+        if loc := _LOC.match(line):
+            place, caller = loc.group(1, 2, 3), loc.group(4, 5, 6)
+            file, number, _ = outermost[place] = outermost.get(caller, caller) if caller[0] else place
+            if own_file and file == own_file[1] and markers[int(number)] not in ("", shown):
+                shown = markers[int(number)]
+                lines.append(f"\t{shown}")
+        elif not line.lstrip().startswith((".file", "// begin inline asm", "// end inline asm")):
+            lines.append(line)
+    return "\n".join(lines)

@@ -1,0 +1,82 @@
+"""NVRTC and ptxas, from NVIDIA's wheels."""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import ToolchainError
+from .driver import cuda_home
+from .source_lines import annotate_ptx
+
+# What NVRTC lacks of the host's headers.
+_PRELUDE = """\
+struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };
+#define INFINITY __int_as_float(0x7f800000)
+"""
+# TVM asks libcu++ for eight typedefs, which takes longer than compiling a GEMM.
+_LIBCUDACXX = re.compile(r"  #include <cuda/std/cstdint>\n.*?\n  }\n", re.DOTALL)
+_TYPEDEFS = "".join(
+    f"typedef signed {name} int{bits}_t; typedef unsigned {name} uint{bits}_t;\n"
+    for name, bits in (("char", 8), ("short", 16), ("int", 32), ("long long", 64))
+)
+
+
+class Binary(NamedTuple):
+    ptx: str
+    cubin: bytes
+    log: str  # ptxas's report
+
+
+def tool(name: str) -> Path:
+    path = cuda_home() / "bin" / name
+    if not path.exists():
+        raise ToolchainError(f"{path} is missing. Run `tirx-cuda doctor` to see how to mend it.")
+    return path
+
+
+def compile_cuda(source: str, arch: str) -> Binary:
+    """The cubin is assembled from the very PTX that is returned, which is what the simulator runs."""
+    lean = _LIBCUDACXX.sub(_TYPEDEFS, source, count=1)
+    source = _PRELUDE + (source if "std::" in lean or "<cuda/" in lean or "<cooperative" in lean else lean)
+    return assemble(annotate_ptx(_nvrtc(source, arch), source), arch)
+
+
+def assemble(ptx: str, arch: str) -> Binary:
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "kernel.ptx").write_text(ptx, encoding="utf-8")
+        command = [str(tool("ptxas")), f"--gpu-name={arch}", "--verbose", "kernel.ptx", "--output-file=kernel.cubin"]
+        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise ToolchainError(f"ptxas refused the kernel for {arch}:\n{done.stderr}")
+        return Binary(ptx, Path(scratch, "kernel.cubin").read_bytes(), done.stdout + done.stderr)
+
+
+def _nvrtc(source: str, arch: str) -> str:
+    from cuda.bindings import nvrtc
+
+    def fetch(size_of: Any, copy: Any) -> str:
+        text = b" " * size_of(program)[1]
+        copy(program, text)
+        return str(text.rstrip(b"\0").decode(errors="replace"))
+
+    include = cuda_home() / "include"
+    options = [
+        f"--gpu-architecture={arch.replace('sm_', 'compute_')}",
+        "--device-as-default-execution-space",
+        "--device-int128",
+        "--generate-line-info",
+        "--no-cache",
+        f"--include-path={include}",
+        f"--include-path={include / 'cccl'}",
+    ]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, None, None)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            raise ToolchainError(f"NVRTC refused the kernel for {arch}:\n{log}")
+        return fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

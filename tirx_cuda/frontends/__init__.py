@@ -1,0 +1,1 @@
+"""The ways in: `tvm.build`, `compile` and `matmul`."""

@@ -1,0 +1,86 @@
+"""What `import tvm` runs. It only registers hooks: each imports its work when it is first used."""
+
+import functools
+import importlib
+from typing import Any
+
+import tvm
+
+from . import errors
+from .backend import driver, targets
+
+
+class _LazyNamespace:
+    """`T.nvvm` or `T.nvgpu`. TVM lists a namespace as it registers it, so this one is empty until it is used."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+        self._names: list[str] = []
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        members = importlib.import_module(self._module).script_members()
+        self._names = sorted(members)
+        if name in members:
+            setattr(self, name, members[name])
+            return members[name]
+        import difflib
+
+        near = " or ".join(difflib.get_close_matches(name, members))
+        raise AttributeError(f"T.{self._module.rpartition('.')[2]} has no {name!r}." + (near and f" Try {near}."))
+
+    def __dir__(self) -> list[str]:
+        return self._names
+
+
+def load() -> None:
+    driver.load_tvm_runtime()
+    if tvm._RUNTIME_ONLY:
+        return
+    from tvm.tirx.script.builder.ir import register_script_namespace
+
+    from . import ffi  # noqa: F401  (stored IR needs the attrs nodes)
+
+    # So that an error keeps its class on its way through TVM's passes.
+    for error in (errors.InvalidArgumentError, errors.TargetError, errors.ToolchainError):
+        tvm.error.register_error(f"tirx_cuda.{error.__name__}", error)
+    targets.register_tags()
+    for name in ("nvvm", "nvgpu"):
+        register_script_namespace(name, _LazyNamespace(f"{__package__}.{name}"))
+    _register_pipelines()
+    _register_codegen()
+
+
+def _register_pipelines() -> None:
+    from tvm.s_tir.pipeline import default_s_tir_pipeline
+
+    def factory(claim_all: bool) -> tuple[Any, Any, Any]:
+        stock, finalize_host, finalize_device = default_s_tir_pipeline()
+
+        def pipeline(mod: Any, _context: Any) -> Any:
+            if not (claim_all or any(targets.is_ours(func.attrs.get("target")) for func in mod.functions.values())):
+                return stock(mod)
+            from .frontends.build import lower_module
+
+            return lower_module(mod)
+
+        return tvm.transform.module_pass(pipeline, opt_level=0, name="tirx_cuda"), finalize_host, finalize_device
+
+    # "s_tir" is what a plain `tvm.build` looks up.
+    tvm.tirx.register_tir_pipeline("s_tir", functools.partial(factory, claim_all=False))
+    tvm.tirx.register_tir_pipeline("tirx_cuda", functools.partial(factory, claim_all=True))
+
+
+def _register_codegen() -> None:
+    from .backend import stock_codegen
+
+    def build(mod: Any, target: Any) -> Any:
+        if not targets.is_ours(target):
+            return stock_codegen.build(mod, target)
+        from .backend.codegen import build_runtime_module
+
+        return build_runtime_module(mod, target)
+
+    stock_codegen.install()
+    tvm.register_global_func("target.build.cuda", build, override=True)
