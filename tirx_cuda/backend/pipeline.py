@@ -7,6 +7,7 @@ from tvm.s_tir.pipeline import default_s_tir_pipeline
 from tvm.tirx.compilation_pipeline import tirx_pipeline
 from tvm.tirx.transform import AnnotateEntryFunc
 
+from ..nvvm.fold import fold_constants
 from ..nvvm.verify import verify
 from .targets import is_ours
 
@@ -26,6 +27,10 @@ def lower(mod: Any) -> Any:
         if functions:
             passes, _, _ = default_s_tir_pipeline() if is_tensor_ir else tirx_pipeline()
             lowered.update(passes(tvm.IRModule(functions, attrs=mod.attrs)))
+    # Last, when unrolling and simplifying have made constants of all they can.
+    for name, func in list(lowered.functions.items()):
+        if is_ours(func.attrs.get("target")):
+            lowered[name] = fold_constants(func)
     # Each half has chosen an entry function of its own.
     entries = {name.name_hint for name, func in AnnotateEntryFunc()(mod).functions.items() if _ENTRY in func.attrs}
     for name, func in list(lowered.functions.items()):

@@ -1,5 +1,6 @@
 """The pass that replaces a floating-point `T.nvvm` call on constants by its result."""
 
+import struct
 from typing import Any
 
 import tvm
@@ -16,7 +17,14 @@ def fold_constants(node: Any) -> Any:
 
     A call stays wherever the PTX ISA leaves a bit of its result open, so that folding never changes an answer.
     """
-    return tvm_ffi.structural_map(node, (tvm.ir.Call, _fold))
+    return tvm_ffi.structural_map(node, [(tvm.ir.Call, _fold), (tvm.tirx.FloatImm, _keep_digits)])
+
+
+def _keep_digits(literal: Any) -> Any:
+    """TVM writes a float64 into CUDA with 15 decimal places, which makes 1e-20 a zero. Give it the bits instead."""
+    if literal.ty.dtype != "float64" or float(f"{literal.value:.15f}") == literal.value:
+        return literal
+    return tvm.tirx.reinterpret("float64", tvm.tirx.const(int.from_bytes(struct.pack(">d", literal.value)), "uint64"))
 
 
 def _fold(call: Any) -> Any:
