@@ -17,6 +17,7 @@ from . import (  # noqa: F401
     mbarrier,
     memory,
     mma,
+    reflection,
     tcgen05,
     tcgen05_mma,
     tensormap,

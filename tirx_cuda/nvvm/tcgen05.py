@@ -28,9 +28,12 @@ from .operands import (
     Shared,
     Updated,
     Values,
+    require_absent,
     require_between,
+    require_bits,
     require_one_of,
 )
+from .spelling import optional
 
 BLACKWELL = family(100, 110)
 LANES, COLUMNS = 128, 512
@@ -96,8 +99,7 @@ def _shape_name(shape: Tcgen05LdStShape | Tcgen05CpShape) -> str:
 
 def _fragment(registers: Registers, shape: Tcgen05LdStShape, *, fewest_repeats: int = 1) -> str:
     """The shape and its repeat count, which follows from the number of registers."""
-    if registers[0].bits != 32:
-        raise InvalidArgumentError(f"registers holds {registers.dtype}, but it must hold a 32-bit type")
+    require_bits("registers", registers, 32)
     each = _REGISTERS_PER_REPEAT.get(shape, 1)
     counts = [1 << power for power in range(8) if 1 << power >= each * fewest_repeats]
     require_one_of("the number of registers", len(registers), counts, f"for {shape}")
@@ -162,8 +164,8 @@ def tcgen05_ld_reduce(
     require_one_of("shape", shape, (Tcgen05LdStShape.SHAPE_32X32B, _SPLIT), "with a reduction")
     require_one_of("the type of registers", registers.dtype, types)
     require_one_of("the type of reduced", reduced.dtype, (registers.dtype,), "like that of registers")
-    if registers.dtype != "float32" and (absolute or propagate_nan):
-        raise InvalidArgumentError(f"absolute and propagate_nan need float32, but registers holds {registers.dtype}")
+    if registers.dtype != "float32":
+        require_absent(f"with {registers.dtype} registers", absolute=absolute, propagate_nan=propagate_nan)
     return Ptx(
         f"tcgen05.ld.red.sync.aligned.{_fragment(registers, shape, fewest_repeats=2)}.{reduction}"
         f"{'.abs' * absolute}{'.NaN' * propagate_nan}.{types[registers.dtype]} "
@@ -225,11 +227,9 @@ def tcgen05_commit(barrier: Shared, multicast: B16 | None = None, *, group: CTAG
 
     `multicast` is a mask of the cluster's CTAs, each of which gets the arrival at the same offset.
     """
-    cast, mask = "", ""
-    if multicast is not None:
-        if multicast.constant == 0:
-            raise InvalidArgumentError("multicast is 0, so no barrier would get the arrival. Set a bit for each CTA")
-        cast, mask = ".multicast::cluster", f", {multicast}"
+    if multicast is not None and multicast.constant == 0:
+        raise InvalidArgumentError("multicast is 0, so no barrier would get the arrival. Set a bit for each CTA")
+    cast, mask = optional(".multicast::cluster", multicast)
     return Ptx(f"tcgen05.commit.{_GROUP[group]}.mbarrier::arrive::one.shared::cluster{cast}.b64 [{barrier}]{mask};")
 
 

@@ -161,15 +161,13 @@ def tcgen05_mma_block_scaled(
     packed e2m1 with ue8m0 scales may take 16 in place of 32.
     """
     kind = check_mma(attrs, block_size=block_size)
-    ids = {"sfa_id": sfa_id, "sfb_id": sfb_id}
-    known = {name: id_.constant or 0 if id_ is not None else 0 for name, id_ in ids.items()}
-    text = _declare(
-        encode_instr_descriptor(attrs, block_size=block_size, sfa_id=known["sfa_id"], sfb_id=known["sfb_id"])
-    )
-    for name, id_ in ids.items():
-        if id_ is not None and id_.constant is None:
+    ids = {name: each for name, each in (("sfa_id", sfa_id), ("sfb_id", sfb_id)) if each is not None}
+    constants: dict[str, Any] = {name: each.constant for name, each in ids.items() if each.constant is not None}
+    text = _declare(encode_instr_descriptor(attrs, block_size=block_size, **constants))
+    for name, each in ids.items():
+        if name not in constants:
             lowest, width = SCALED_LAYOUT[name]
-            text += f"bfi.b32 idesc, {id_}, idesc, {lowest}, {width};\n"
+            text += f"bfi.b32 idesc, {each}, idesc, {lowest}, {width};\n"
     return Ptx(
         f"{text}{_opcode(attrs, kind)}.block_scale.block{scale_block_size(kind)}{_collector(collector, 'a')} "
         f"{_matrices(attrs, d, a, b, metadata)}, {tmem(sfa)}, {tmem(sfb)}, {accumulate};",

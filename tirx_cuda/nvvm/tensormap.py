@@ -15,8 +15,8 @@ from ..errors import InvalidArgumentError
 from .archs import ALL, Archs, family, since, specific
 from .asm import Ptx
 from .op import Example, op
-from .operands import POINTER, Kind, Pointer, Register, Shared, require_between, require_one_of, require_range
-from .spelling import SCOPE
+from .operands import POINTER, Address, Kind, Pointer, Register, Shared, require_between, require_one_of, require_range
+from .spelling import GLOBAL_SPACES, SCOPE, SPACE, address_in
 
 MAP_BYTES = 128
 _AFTER_HOPPER = family(100, 110, 120)
@@ -41,19 +41,12 @@ _FIELDS = {
     "global_stride": (64, 4, 0, (1 << 40) - 16, 16),
     "element_stride": (32, 5, 1, 8, 1),
 }
-Map = Annotated[Register, Kind("a pointer, a uint64 address or a uint32 shared address", (POINTER, "uint64", "uint32"))]
 Number = Annotated[Register, Kind("an integer or a pointer", ("int32", "uint32", "int64", "uint64", POINTER))]
 
 
 def _replace(tensor_map: Register, space: NVVMMemorySpace, field: str, bits: int, operands: str) -> str:
-    spaces = {NVVMMemorySpace.Generic: "", NVVMMemorySpace.Global: ".global", NVVMMemorySpace.Shared: ".shared::cta"}
-    require_one_of("space", space, spaces, "for a tensor map")
-    setup, address = "", f"{tensor_map}"
-    if tensor_map.bits == 32:
-        require_one_of("space", space, (NVVMMemorySpace.Shared,), "with a uint32 address")
-    elif space is not NVVMMemorySpace.Generic:
-        setup, address = f".reg .b64 address;\ncvta.to.{space}.u64 address, {tensor_map};\n", "address"
-    return f"{setup}tensormap.replace.tile.{field}{spaces[space]}.b1024.b{bits} [{address}], {operands};"
+    require_one_of("space", space, (*GLOBAL_SPACES, NVVMMemorySpace.Shared), "for a tensor map")
+    return f"tensormap.replace.tile.{field}{SPACE[space]}.b1024.b{bits} {address_in(tensor_map, space)}, {operands};"
 
 
 def _replace_examples() -> Iterator[Example]:
@@ -66,7 +59,7 @@ def _replace_examples() -> Iterator[Example]:
 
 @op(needs=specific(90) | _AFTER_HOPPER, examples=_replace_examples)
 def tensormap_replace(
-    tensor_map: Map,
+    tensor_map: Address,
     value: Number,
     *,
     field: Field,
@@ -109,7 +102,7 @@ def _option_needs(option: Option) -> Archs:
     examples=lambda: [{"space": NVVMMemorySpace.Generic}, {"option": TensormapElemType.BF16}],
 )
 def tensormap_replace_option(
-    tensor_map: Map, *, option: Option, space: NVVMMemorySpace = NVVMMemorySpace.Generic
+    tensor_map: Address, *, option: Option, space: NVVMMemorySpace = NVVMMemorySpace.Generic
 ) -> Ptx:
     """Set a tensor map's element type, interleave, swizzle, atomicity or fill. The option's enum says which."""
     text = _replace(tensor_map, space, _OPTION_FIELDS[type(option)], 32, f"{option.value}")

@@ -97,8 +97,10 @@ def decode_instr_descriptor(
     descriptor = integer_in("descriptor", descriptor, range(1 << 32), "as an instruction descriptor")
     n_cta_groups = integer_in("n_cta_groups", n_cta_groups, (1, 2), "for tcgen05.mma")
     mma_kind = KINDS[one_of("kind", kind, KINDS, "for tcgen05.mma")]
-    fields = _read_fields(descriptor, mma_kind) | {"n_cta_groups": n_cta_groups}
-    options = {name: value for name in _OPTIONS if (value := fields.pop(name, 0))} | ({"ws": ws} if ws else {})
+    fields: dict[str, Any] = _read_fields(descriptor, mma_kind) | {"n_cta_groups": n_cta_groups}
+    options: dict[str, Any] = {name: value for name in _OPTIONS if (value := fields.pop(name, 0))}
+    if ws:
+        options["ws"] = ws
 
     attrs: MmaAttrs
     if mma_kind.scales:
