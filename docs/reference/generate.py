@@ -57,7 +57,10 @@ OPS = """\
 An op is checked when it is called, and against the target when it is built. Arguments before `*` are operands, which
 may be run-time values. Those after it are modifiers, which are Python values or [enum](enums.md) members. A list
 operand also takes one value, or a whole one-dimensional buffer. Some variants of an op need a later chip than the op
-itself, and the error names it. Compilers may move, merge and drop a pure op."""
+itself, and the error names it. Compilers may move, merge and drop a pure op.
+
+The ops are registered with TVM when `T.nvvm` is first used. To open stored IR that calls them, by JSON or pickle,
+`import tirx_cuda.nvvm` first."""
 
 
 def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
