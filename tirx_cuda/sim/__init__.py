@@ -1,0 +1,41 @@
+"""Runs PTX on the CPU, and reports the faults that a chip would show as a hang or a wrong number."""
+
+from .errors import (
+    AddressError,
+    BarrierError,
+    BudgetError,
+    DeadlockError,
+    DependentLaunchError,
+    ExitedCTAError,
+    FenceError,
+    InFlightRegisterError,
+    PTXError,
+    RaceError,
+    SimulationError,
+    StepLimitError,
+    TrapError,
+    UninitializedReadError,
+    UnsupportedError,
+)
+from .launching import launch
+from .tensor_map import TensorMap
+
+__all__ = [
+    "AddressError",
+    "BarrierError",
+    "BudgetError",
+    "DeadlockError",
+    "DependentLaunchError",
+    "ExitedCTAError",
+    "FenceError",
+    "InFlightRegisterError",
+    "PTXError",
+    "RaceError",
+    "SimulationError",
+    "StepLimitError",
+    "TensorMap",
+    "TrapError",
+    "UninitializedReadError",
+    "UnsupportedError",
+    "launch",
+]

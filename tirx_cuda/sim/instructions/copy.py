@@ -1,0 +1,106 @@
+"""cp.async: copies of up to 16 bytes a lane, from global to shared memory."""
+
+from functools import partial
+
+import numpy as np
+
+from ..accesses import locate, locate_one
+from ..asynchronous import Groups, Issue, Queue, Stamp
+from ..barriers import MBarrier
+from ..decoding import Decoder, instruction
+from ..errors import AddressError, TrapError
+from ..lanes import Array, Lanes
+from ..memory import Span
+from ..program import Run
+from ..threads import Warp
+from .mbarrier import mbarrier_at, signal
+
+
+class _Copies:
+    def __init__(self, warp: Warp) -> None:
+        self.queue = Queue(warp.machine)
+        self.groups = Groups()
+
+
+def _sources(warp: Warp, addresses: Array, counts: Array, size: int) -> list[tuple[Array, Span]]:
+    """The spans that hold the first `counts` bytes at each address, and the units of the copy that they fill."""
+    if (most := int(counts.max())) > size:
+        raise TrapError(f"The source size of a `cp.async` is {most}, but it copies only {size} bytes.")
+    if np.count_nonzero(addresses[counts > 0] % size):
+        raise AddressError(f"Misaligned: the source address is no multiple of {size}.")
+    unit = int(np.gcd.reduce(counts, initial=size))
+    steps = np.arange(0, size, unit)
+    units = np.flatnonzero(steps < counts[:, None])
+    return locate(warp, "global", (addresses[:, None] + steps).take(units), units, unit) if most else []
+
+
+@instruction("cp.async.ca", "cp.async.cg")
+def copy(d: Decoder) -> Run:
+    d.ignore_cache_hints()
+    target, source = d.pointer(d.space()), d.pointer(d.space())
+    size = d.immediate((4, 8, 16))
+    ignores = bool(d.operands) and d.width(d.operands[0]) == 1
+    read_extra = d.source("pred" if ignores else "u32") if d.operands else None
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        destination = locate_one(warp, target.space, lanes.pick(target.read(warp.registers)), size)
+        addresses = lanes.pick(source.read(warp.registers))
+        counts = lanes.pick(read_extra(warp.registers)) if read_extra else None
+        if counts is not None and ignores:
+            counts = ~counts * size
+        if counts is None or set(counts.tolist()) == {size}:
+            parts = locate(warp, "global", addresses, np.arange(len(addresses)), size)
+        else:
+            parts = _sources(warp, addresses, counts, size)
+        issue = Issue(warp.cta, warp.site(), warp.release(), async_proxy=False)
+
+        def land(stamp: Stamp) -> None:
+            rows = np.zeros((len(addresses), size), np.uint8)
+            for units, span in parts:
+                rows.reshape(-1, span.size)[units] = issue.read(span, stamp)
+            issue.write(destination, stamp, rows)
+
+        warp.unit(_Copies).queue.push(issue.site, land)
+
+    return run
+
+
+@instruction("cp.async.commit_group")
+def commit(d: Decoder) -> Run:
+    def run(warp: Warp, lanes: Lanes) -> None:
+        copies = warp.unit(_Copies)
+        copies.groups.commit(lanes.bits, copies.queue.issued)
+
+    return run
+
+
+@instruction("cp.async.wait_group", "cp.async.wait_all")
+def wait(d: Decoder) -> Run:
+    pending = d.immediate(range(1 << 16)) if d.name.endswith("group") else None
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        copies = warp.unit(_Copies)
+        if pending is None:
+            copies.groups.commit(lanes.bits, copies.queue.issued)
+        copies.queue.complete(warp, copies.groups.covered(lanes.bits, pending or 0))
+
+    return run
+
+
+@instruction("cp.async.mbarrier.arrive")
+def arrive_when_done(d: Decoder) -> Run:
+    counts, _ = d.flag("noinc"), d.need("b64")
+    pointer = d.pointer(d.space())
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        addresses, clock = lanes.pick(pointer.read(warp.registers)).tolist(), warp.signal("cta")
+
+        def land(barrier: MBarrier, arrivals: int, stamp: Stamp) -> None:
+            signal(warp.cta, barrier, clock | dict([stamp]), arrivals=arrivals)
+
+        for address in dict.fromkeys(addresses):
+            barrier, arrivals = mbarrier_at(warp, "shared", address)[1], addresses.count(address)
+            barrier.pending += 0 if counts else arrivals
+            warp.unit(_Copies).queue.push(warp.site(), partial(land, barrier, arrivals))
+
+    return run

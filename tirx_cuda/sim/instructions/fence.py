@@ -1,0 +1,44 @@
+"""Memory and proxy fences."""
+
+from ..decoding import Decoder, do_nothing, instruction
+from ..lanes import Lanes
+from ..ordering import INIT_FENCED, PROXY_FENCED, SCOPES, acquire_fence, cover, release_fence
+from ..program import Run
+from ..threads import Warp
+
+
+@instruction("fence", "membar")
+def memory_fence(d: Decoder) -> Run:
+    order, scope = d.take("sc", "acq_rel", "acquire", "release"), d.need(*SCOPES, "gl").replace("gl", "gpu")
+    d.match("sync_restrict::shared::(cta|cluster)")
+    only_init = d.flag("mbarrier_init")
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        if only_init:
+            warp.clock[warp.agent + INIT_FENCED] = warp.clock[warp.agent]
+        elif warp.checks:
+            if order != "release":
+                acquire_fence(warp.clock)
+            if order != "acquire":
+                release_fence(warp.clock, scope)
+        warp.tick()
+
+    return run
+
+
+@instruction("fence.proxy", "membar.proxy")
+def proxy_fence(d: Decoder) -> Run:
+    if d.need("async", "async::generic", "alias", "tensormap::generic") in ("alias", "tensormap::generic"):
+        d.modifiers, d.operands = [], []
+        return do_nothing
+    space = "shared" if d.match("sync_restrict::shared::(cta|cluster)") else d.space().partition("::")[0]
+    d.take("acquire", "release")
+    d.flag("cluster")
+    facets = [facet for name, facet in PROXY_FENCED.items() if space in (name, "generic")]
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        for facet in facets:
+            cover(warp.clock, facet)
+        warp.tick()
+
+    return run

@@ -1,0 +1,213 @@
+"""Loads, stores and atomics, and the signals that strong ones pass between warps."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ... import numerics
+from ..accesses import load, locate, observe, own_access, store
+from ..decoding import Decoder, do_nothing, instruction
+from ..errors import AddressError, PTXError
+from ..lanes import FLOAT_TYPES, TYPE_BITS, WARP_SIZE, Array, Lanes, dtype_of, uniform
+from ..memory import Span
+from ..ordering import ANY_RELEASE, READS, SCOPES, acquire_fence, relaxed, release_fence
+from ..program import Run, Wait
+from ..threads import Warp
+from .floating import elementwise
+
+REDUCTIONS = ("add", "min", "max", "and", "or", "xor", "inc", "dec")
+_OF_INTEGERS: dict[str, Callable[..., Array]] = {
+    "add": np.add, "min": np.minimum, "max": np.maximum,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+    "inc": lambda old, b: np.where(old >= b, 0, old + 1),
+    "dec": lambda old, b: np.where((old == 0) | (old > b), b, old - 1),
+    "exch": lambda old, b: b,
+    "cas": lambda old, b, c: np.where(old == b, c, old),
+}  # fmt: skip
+
+
+def reduction(name: str, ptx_type: str, space: str) -> Callable[..., Array]:
+    """What an atomic or a reducing copy does to values of `dtype_of(ptx_type)`."""
+    if ptx_type not in FLOAT_TYPES or name in ("exch", "cas"):
+        return _OF_INTEGERS[name]
+    if name not in ("add", "min", "max"):
+        raise PTXError(f"`.{name}` does not take .{ptx_type}")
+    operation = {"add": numerics.add, "min": numerics.minimum, "max": numerics.maximum}[name]
+    return elementwise(operation, ptx_type, ftz=ptx_type == "f32" and space == "global")
+
+
+class _Operation:
+    """The modifiers that loads, stores and atomics have in common."""
+
+    def __init__(self, d: Decoder, *, atomic: bool = False) -> None:
+        d.ignore_cache_hints()
+        d.take("ca", "cg", "cs", "lu", "cv", "wb", "wt")
+        d.flag("nc")
+        d.flag("mmio")
+        order = d.take("weak", "volatile", "relaxed", "acquire", "release", "acq_rel") or "weak"
+        self.acquires, self.releases = order in ("acquire", "acq_rel"), order in ("release", "acq_rel")
+        self.scope = d.take(*SCOPES) or ("gpu" if atomic or order != "weak" else None)
+        self.space = d.space()
+        self.count = int((d.take("v2", "v4", "v8") or "v1")[1])
+        self.type = d.type()
+        self.dtype = dtype_of(self.type)
+        self.size = self.count * TYPE_BITS[self.type] // 8
+        if not 1 <= self.size <= 32:
+            raise PTXError(f"it cannot move {self.count} of .{self.type} at once")
+
+    def bind(self, d: Decoder) -> None:
+        self.space, self.address = d.pointer(self.space)
+
+    def spans(self, warp: Warp, lanes: Lanes) -> list[tuple[Array, Span]]:
+        """The lanes and the span of each window. A lane that moves 32 bytes appears twice."""
+        addresses = lanes.pick(self.address(warp.registers))
+        if self.size < 32:
+            return locate(warp, self.space, addresses, lanes.ids, self.size)
+        if np.count_nonzero(addresses % 32):
+            raise AddressError("Misaligned: the address is no multiple of 32.")
+        return locate(warp, self.space, (addresses[:, None] + (0, 16)).ravel(), lanes.ids.repeat(2), 16)
+
+    def rows(self, values: Array, ids: Array) -> Array:
+        """The bytes that some lanes store, from one row of 32 lanes for each element of the vector."""
+        if len(ids) != WARP_SIZE or self.size == 32:
+            values = values[:, ids[:: max(self.size // 16, 1)]]
+        return np.ascontiguousarray(values.T).view(np.uint8).reshape(len(ids), -1)
+
+    def values(self, parts: list[tuple[Array, Array]]) -> Array:
+        """The inverse of `rows`, for the lanes of every window."""
+        if len(parts) == 1 and parts[0][1].size == WARP_SIZE * self.size:
+            return parts[0][1].view(self.dtype).reshape(WARP_SIZE, -1).T
+        result = np.zeros((WARP_SIZE, self.size), np.uint8)
+        for ids, rows in parts:
+            result[ids[:: max(self.size // 16, 1)]] = rows.reshape(-1, self.size)
+        return result.view(self.dtype).T
+
+    def send(self, warp: Warp, span: Span) -> None:
+        """Leaves, with a strong write, what its readers may learn."""
+        if self.scope and warp.checks and (self.releases or ANY_RELEASE in warp.clock):
+            clock = warp.release()
+            if self.releases:
+                release_fence(clock, self.scope)
+            for offset in span.offsets.tolist():
+                span.window.memory.signals.setdefault(offset, {})[warp.identity] = self.scope, clock
+
+    def receive(self, warp: Warp, span: Span) -> None:
+        signals = span.window.memory.signals
+        if not (self.scope and signals):
+            return
+        found = {
+            id(clock): (who, clock)
+            for offset in set(span.offsets.tolist())
+            for who, (scope, clock) in signals.get(offset, {}).items()
+            if who.shares(warp.identity, scope, self.scope)
+        }
+        for who, clock in reversed(found.values()):
+            if warp.clock.get(who.agent + READS, 0) < clock[who.agent] or self.acquires:
+                warp.acquire(relaxed(clock, who.distance(warp.identity)))
+        if self.acquires:
+            acquire_fence(warp.clock)
+
+
+def _poll(warp: Warp, span: Span, rows: Array) -> Wait | None:
+    """Lets a warp sleep when a strong read finds what it found the time before."""
+    value = rows.tobytes()
+    seen = span.offsets.tobytes() + value
+    before, warp.polled[warp.instruction] = warp.polled.get(warp.instruction), seen
+    if before != seen:
+        return None
+    where = span.window.describe(int(span.offsets[0]))
+    return Wait(lambda: span.read().tobytes() != value, lambda: f"a change of {where}", polls=span.window.space)
+
+
+@instruction("ld", "ldu")
+def load_registers(d: Decoder) -> Run:
+    op = _Operation(d)
+    write = d.vector_destination(op.type, op.count)
+    op.bind(d)
+
+    def run(warp: Warp, lanes: Lanes) -> Wait | None:
+        spans = op.spans(warp, lanes)
+        if op.scope:
+            for _, span in spans:
+                op.receive(warp, span)
+        parts = [(ids, load(warp, span, ids, op.scope)) for ids, span in spans]
+        write(warp.registers, lanes, op.values(parts))
+        return _poll(warp, spans[0][1], parts[0][1]) if op.scope else None
+
+    return run
+
+
+@instruction("st")
+def store_registers(d: Decoder) -> Run:
+    op = _Operation(d)
+    op.bind(d)
+    read = d.sources(op.type, op.count)
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        values = read(warp.registers)
+        for ids, span in op.spans(warp, lanes):
+            store(warp, span, ids, op.rows(values, ids), op.scope)
+            if op.scope:
+                op.send(warp, span)
+
+    return run
+
+
+@instruction("atom", "red")
+def atomic(d: Decoder) -> Run:
+    name, _ = d.need(*_OF_INTEGERS), d.flag("noftz")
+    op = _Operation(d, atomic=True)
+    functions = {space: reduction(name, op.type, space) for space in ("global", "shared")}
+    write = d.vector_destination(op.type, op.count) if d.name == "atom" else None
+    op.bind(d)
+    sources = [d.sources(op.type, op.count) for _ in range(2 if name == "cas" else 1)]
+
+    def run(warp: Warp, lanes: Lanes) -> Wait | None:
+        parts, wait = [], None
+        for ids, span in op.spans(warp, lanes):
+            if span.window.space not in functions:
+                raise AddressError(
+                    f"An atomic needs global or shared memory, but its address is in {span.window.name}."
+                )
+            if write:
+                op.receive(warp, span)
+            if warp.checks:
+                for writes in (True,) if span.window.space == "global" else (False, True):
+                    observe(warp.cta, span, own_access(warp, span, ids, writes, op.scope), warp.clock)
+            operands = [op.rows(read(warp.registers), ids).view(op.dtype) for read in sources]
+            old = _apply_in_turn(span, functions[span.window.space], operands)
+            op.send(warp, span)
+            parts.append((ids, old))
+            if span.read().tobytes() != old.tobytes():
+                warp.machine.changes += 1
+            elif write and name in ("cas", "exch", "add", "or"):
+                wait = _poll(warp, span, old)
+        if write:
+            write(warp.registers, lanes, op.values(parts))
+        return wait
+
+    return run
+
+
+def _apply_in_turn(span: Span, function: Callable[..., Array], operands: list[Array]) -> Array:
+    """Updates memory, the lowest lane first where several share an address. Returns what each lane found."""
+    found, waiting = np.empty((len(span.offsets), span.size), np.uint8), np.arange(len(span.offsets))
+    while len(waiting):
+        first = np.unique(span.offsets[waiting], return_index=True)[1]
+        turn, waiting = waiting[first], np.delete(waiting, first)
+        part = span._replace(offsets=span.offsets[turn])
+        found[turn] = old = part.read()
+        part.write(function(old.view(operands[0].dtype), *[operand[turn] for operand in operands]))
+    return found
+
+
+@instruction("prefetch", "prefetchu", "applypriority", "cp.async.bulk.prefetch")
+def prefetch(d: Decoder) -> Run:
+    d.modifiers, d.operands = [], []
+    return do_nothing
+
+
+@instruction("createpolicy")
+def create_policy(d: Decoder) -> Run:
+    write, d.modifiers, d.operands = d.destination("b64"), [], []
+    return lambda warp, lanes: write(warp.registers, lanes, uniform(0, 64))

@@ -1,0 +1,177 @@
+"""mbarrier."""
+
+from collections import Counter
+
+import numpy as np
+
+from ..accesses import contiguous, observe, own_access, visit, window_at
+from ..barriers import MBARRIER_LIMIT, MBarrier
+from ..decoding import Decoder, Pointer, instruction
+from ..errors import AddressError, BarrierError
+from ..lanes import WARP_SIZE, Array, Lanes, uniform
+from ..memory import Window
+from ..ordering import COMPLETION, Clock
+from ..program import Reader, Run, Wait
+from ..threads import CTA, Warp
+
+_TRUE = uniform(1, 1)
+_PHASE_SHIFT = 32  # the state that an arrival returns holds the phase above the pending count
+
+
+def owner(window: Window) -> CTA:
+    if window.cta is None:
+        raise AddressError(f"The address must be in shared memory, but is in {window.name}.")
+    return window.cta
+
+
+def mbarrier_in(cta: CTA, offset: int, clock: Clock) -> MBarrier:
+    """The mbarrier at an offset in a CTA's shared memory, for a user that knows `clock`."""
+    barrier = cta.mbarriers.get(offset)
+    if barrier is None:
+        raise BarrierError(
+            f"There is no mbarrier at {cta.shared.describe(offset)}. "
+            "The address is wrong, or no `mbarrier.init` is ordered before this use."
+        )
+    if cta.machine.checks:
+        barrier.check_initialized(clock)
+    return barrier
+
+
+def mbarrier_at(warp: Warp, space: str, address: int) -> tuple[CTA, MBarrier]:
+    window = window_at(warp, space, address)
+    cta = owner(window)
+    if cta is not warp.cta and warp.checks:
+        visit(warp, cta)
+    return cta, mbarrier_in(cta, address - window.origin, warp.clock)
+
+
+def signal(cta: CTA, barrier: MBarrier, clock: Clock, *, arrivals: int = 0, expected_bytes: int = 0) -> None:
+    """Counts arrivals and bytes for the barrier's current phase; bytes that have come are negative."""
+    if cta.machine.checks:
+        barrier.check_phase(clock)
+    barrier.update(clock, arrivals=arrivals, expected_bytes=expected_bytes)
+    cta.machine.changes += 1
+
+
+def _modifiers(d: Decoder) -> tuple[bool, str, str]:
+    """Whether it is relaxed, its scope and its state space."""
+    d.need("b64")
+    return d.take("relaxed", "release", "acquire") == "relaxed", d.take("cta", "cluster") or "cta", d.space()
+
+
+def _requests(warp: Warp, lanes: Lanes, pointer: Pointer, read: Reader) -> Counter[tuple[int, int]]:
+    """How many lanes give each pair of an address and a value."""
+    addresses, values = lanes.pick(pointer.read(warp.registers)), lanes.pick(read(warp.registers))
+    return Counter(zip(addresses.tolist(), values.tolist(), strict=True))
+
+
+@instruction("mbarrier.init")
+def initialize(d: Decoder) -> Run:
+    pointer, read_count = d.pointer(_modifiers(d)[2]), d.source("u32")
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        for address, count in _requests(warp, lanes, pointer, read_count):
+            span = contiguous(warp, "shared", address, 8, 8)
+            offset = int(span.offsets[0])
+            if not 1 <= count <= MBARRIER_LIMIT:
+                raise BarrierError(f"An mbarrier expects from 1 to {MBARRIER_LIMIT} arrivals, but got {count}.")
+            access = own_access(warp, span, None, True, None)
+            access.makes_mbarrier = True
+            if warp.checks:
+                observe(warp.cta, span, access, warp.clock)
+            name, agent = f"the mbarrier at {span.window.describe(offset)}", warp.machine.new_agent(COMPLETION)
+            warp.cta.mbarriers[offset] = MBarrier(name, agent, count, access)
+            warp.machine.changes += 1
+
+    return run
+
+
+@instruction("mbarrier.inval")
+def invalidate(d: Decoder) -> Run:
+    pointer = d.pointer(_modifiers(d)[2])
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        for address in lanes.distinct(pointer.read(warp.registers)):
+            cta, barrier = mbarrier_at(warp, "shared", address)
+            del cta.mbarriers[address - cta.shared.origin]
+            barrier.creation.makes_mbarrier = False
+
+    return run
+
+
+@instruction("mbarrier.arrive", "mbarrier.arrive_drop")
+def arrive(d: Decoder) -> Run:
+    drops, expects, incomplete = d.name.endswith("drop"), d.flag("expect_tx"), d.flag("noComplete")
+    is_relaxed, scope, space = _modifiers(d)
+    write, pointer = d.destination("b64"), d.pointer(space)
+    read_value, returns = d.source("u32", None if d.operands or expects else 1), bool(d.writes)
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        addresses, states = pointer.read(warp.registers), np.zeros(WARP_SIZE, np.uint64)
+        for (address, value), times in _requests(warp, lanes, pointer, read_value).items():
+            cta, barrier = mbarrier_at(warp, pointer.space, address)
+            distance = "cta" if cta is warp.cta else "cluster"
+            # At the default scope, an arrival in another CTA can free a buffer, but cannot publish writes.
+            clock = warp.signal(distance) if is_relaxed or (scope, distance) == ("cta", "cluster") else warp.release()
+            phase, arrivals = barrier.phase, times * (1 if expects else value)
+            if returns:
+                states[addresses == address] = phase << _PHASE_SHIFT | barrier.pending
+            barrier.expected -= arrivals * drops
+            signal(cta, barrier, clock, arrivals=arrivals, expected_bytes=times * value * expects)
+            if incomplete and barrier.phase != phase:
+                raise BarrierError(f"An arrival with `.noComplete` completes phase {phase} of {barrier.name}.")
+        write(warp.registers, lanes, states)
+
+    return run
+
+
+@instruction("mbarrier.expect_tx", "mbarrier.complete_tx")
+def count_bytes(d: Decoder) -> Run:
+    pointer, read_bytes, sign = d.pointer(_modifiers(d)[2]), d.source("u32"), 1 if "expect" in d.name else -1
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        for (address, count), times in _requests(warp, lanes, pointer, read_bytes).items():
+            cta, barrier = mbarrier_at(warp, pointer.space, address)
+            signal(cta, barrier, warp.signal("cluster"), expected_bytes=sign * count * times)
+
+    return run
+
+
+@instruction("mbarrier.pending_count")
+def pending_count(d: Decoder) -> Run:
+    return d.compute(lambda state: state & MBARRIER_LIMIT, "u32", d.need("b64"))
+
+
+@instruction("mbarrier.try_wait", "mbarrier.test_wait")
+def wait(d: Decoder) -> Run:
+    by_parity, space = d.flag("parity"), _modifiers(d)[2]
+    write, pointer, read_state = d.destination("pred"), d.pointer(space), d.source("u32" if by_parity else "b64")
+    if d.operands and d.name.endswith("try_wait"):
+        d.source("u32")
+
+    def run(warp: Warp, lanes: Lanes) -> Wait | None:
+        addresses, states = pointer.read(warp.registers), read_state(warp.registers)
+        parities: Array = states if by_parity else states >> _PHASE_SHIFT
+        wanted = {
+            (address, parity): mbarrier_at(warp, "shared", address)[1]
+            for address, parity in set(zip(lanes.pick(addresses).tolist(), lanes.pick(parities).tolist(), strict=True))
+        }
+
+        def blockers() -> list[MBarrier]:
+            return [barrier for (_, parity), barrier in wanted.items() if not barrier.has_passed(parity & 1)]
+
+        def finish() -> None:
+            passed = _TRUE
+            for (address, parity), barrier in wanted.items():
+                if barrier.has_passed(parity & 1):
+                    warp.acquire(barrier.learned_by(warp.clock))
+                else:
+                    passed = passed & ((addresses != address) | (parities != parity))
+            write(warp.registers, lanes, passed)
+
+        if blockers():
+            return Wait(lambda: not blockers(), lambda: " and ".join(map(str, blockers())), finish, polls="shared")
+        finish()
+        return None
+
+    return run

@@ -1,0 +1,140 @@
+"""Instructions that pass values between the lanes of a warp."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from ... import numerics
+from ..decoding import Decoder, do_nothing, instruction
+from ..errors import TrapError
+from ..lanes import LANE_IDS, WARP_SIZE, Array, Lanes, bits_of, lanes_of, uniform
+from ..program import Reader, Run
+from ..threads import Warp
+
+_LANES = LANE_IDS.astype(np.int32)
+_REDUCERS = {
+    "add": np.add, "min": np.minimum, "max": np.maximum,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+}  # fmt: skip
+
+
+def _member_mask(d: Decoder) -> Reader:
+    mask = d.source("b32")
+    d.converge(mask)
+    return mask
+
+
+def _teams(masks: Array, lanes: Lanes) -> Iterator[Lanes]:
+    """The sets of lanes that work together: those that give the same member mask."""
+    distinct = lanes.distinct(masks)
+    for mask in distinct:
+        team = lanes if len(distinct) == 1 else lanes_of(bits_of(masks == mask) & lanes.bits)
+        if team.bits & ~mask:
+            raise TrapError(f"The member mask {mask:#010x} leaves out {lanes_of(team.bits & ~mask)}, which run this.")
+        yield team
+
+
+def _per_team(d: Decoder, result: str, source: str, function: Callable[[Array, Lanes], int]) -> Run:
+    write, read, mask = d.destination(result), d.source(source), _member_mask(d)
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        values = read(warp.registers)
+        for team in _teams(mask(warp.registers), lanes):
+            write(warp.registers, team, uniform(function(values, team), 32))
+
+    return run
+
+
+@instruction("shfl.sync")
+def shuffle(d: Decoder) -> Run:
+    mode, _ = d.need("up", "down", "bfly", "idx"), d.need("b32")
+    (write, write_valid), read = d.destinations("b32", "pred"), d.source("b32")
+    read_offset, read_control, _ = d.source("s32"), d.source("s32"), _member_mask(d)
+    routes: dict[bytes, tuple[Array, Array]] = {}
+
+    def route(offset: Array, control: Array) -> tuple[Array, Array]:
+        segment = control >> 8 & 31
+        first = _LANES & segment
+        bound = first | control & 31 & ~segment
+        origins = {"up": _LANES - offset, "down": _LANES + offset, "bfly": _LANES ^ offset}
+        origin = origins.get(mode, first | offset & ~segment)
+        valid = origin >= bound if mode == "up" else origin <= bound
+        return np.where(valid, origin, _LANES), valid
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        offset, control = read_offset(warp.registers), read_control(warp.registers)
+        if (key := offset.tobytes() + control.tobytes()) not in routes:
+            routes.clear()
+            routes[key] = route(offset & 31, control)
+        origin, valid = routes[key]
+        write(warp.registers, lanes, read(warp.registers).take(origin))
+        write_valid(warp.registers, lanes, valid)
+
+    return run
+
+
+@instruction("vote.sync")
+def vote(d: Decoder) -> Run:
+    mode = d.need("all", "any", "uni", "ballot")
+
+    def function(values: Array, team: Lanes) -> int:
+        ayes = bits_of(values) & team.bits
+        return {"all": ayes == team.bits, "any": ayes != 0, "uni": ayes in (0, team.bits), "ballot": ayes}[mode]
+
+    return _per_team(d, d.need("pred", "b32"), "pred", function)
+
+
+@instruction("redux.sync")
+def reduce_lanes(d: Decoder) -> Run:
+    name, ptx_type = d.need(*_REDUCERS), d.type(("b32", "u32", "s32", "f32"))
+    if ptx_type != "f32":
+        return _per_team(d, "b32", ptx_type, lambda values, team: int(_REDUCERS[name].reduce(team.pick(values))))
+    extreme, nan, absolute = numerics.minimum if name == "min" else numerics.maximum, d.flag("NaN"), d.flag("abs")
+
+    def function(values: Array, team: Lanes) -> int:
+        return int(extreme(numerics.F32, *team.pick(values)[:, None], nan=nan, absolute=absolute)[0])
+
+    return _per_team(d, "b32", "f32", function)
+
+
+@instruction("match")
+def match(d: Decoder) -> Run:
+    every, _ = d.need("any", "all") == "all", d.need("sync")
+    (write, write_flag), read = d.destinations("b32", "pred"), d.source(d.type(("b32", "b64")))
+    mask = _member_mask(d)
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        values = read(warp.registers)
+        for team in _teams(mask(warp.registers), lanes):
+            alike = ((values[:, None] == values) & team.mask) @ (1 << LANE_IDS)
+            write(warp.registers, team, alike * (alike == team.bits) if every else alike)
+            write_flag(warp.registers, team, alike == team.bits)
+
+    return run
+
+
+@instruction("elect.sync")
+def elect(d: Decoder) -> Run:
+    (write_lane, write_flag), mask = d.destinations("b32", "pred"), _member_mask(d)
+    leaders = [(uniform(lane, 32), lane == LANE_IDS) for lane in range(WARP_SIZE)]
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        for team in _teams(mask(warp.registers), lanes):
+            lane, flag = leaders[team.first]
+            write_lane(warp.registers, team, lane)
+            write_flag(warp.registers, team, flag)
+
+    return run
+
+
+@instruction("activemask")
+def active_mask(d: Decoder) -> Run:
+    write = d.destination(d.need("b32"))
+    return lambda warp, lanes: write(warp.registers, lanes, uniform(lanes.bits, 32))
+
+
+@instruction("bar.warp.sync")
+def synchronize(d: Decoder) -> Run:
+    _member_mask(d)
+    d.meeting = d.name
+    return do_nothing

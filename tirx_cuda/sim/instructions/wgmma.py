@@ -1,0 +1,302 @@
+"""wgmma: the asynchronous matrix product of a warpgroup.
+
+A product starts once all four warps have issued it, and any one warp's `wait_group` covers the reads of all four.
+
+Until that wait, each accumulator register is locked and holds a token: the product's number, and the register's
+place in it. Compilers copy such registers around loops and `ptxas` removes the copies, so a plain move passes the
+token on. Any other use is a fault.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import is_
+from typing import NamedTuple
+
+import numpy as np
+
+from ..asynchronous import Groups, Issue, Queue, Stamp
+from ..decoding import Decoder, instruction
+from ..errors import FenceError, InFlightRegisterError, PTXError, RaceError, TrapError
+from ..lanes import ALL_BITS, Array, Lanes
+from ..matrices import (
+    ACCUMULATORS,
+    ELEMENT_BITS,
+    accumulate,
+    accumulator_matrix,
+    accumulator_registers,
+    canonical_units,
+    element_values,
+    fragment_rows,
+)
+from ..memory import Span
+from ..ordering import Clock, Common
+from ..program import Instruction, Registers, Run, Site, Wait
+from ..syntax import Name
+from ..threads import CTA, Warp
+
+_WARPS = 4
+_TOKENS = 256  # for each product: one for each accumulator register, and the last for the registers of A
+_OF_A = _TOKENS - 1
+_SWIZZLE_BYTES = (0, 128, 64, 32)
+
+
+class _Form(NamedTuple):
+    """What the opcode and the constant operands say."""
+
+    n: int
+    accumulator: str
+    a_type: str
+    b_type: str
+    satfinite: bool
+    negates: bool
+    transposes_a: bool
+    transposes_b: bool
+
+
+class _Share(NamedTuple):
+    """What one warp brings to a product."""
+
+    site: Site
+    clock: Clock
+    addend: "_Product | Array | None"  # an earlier product, the warp's 16 rows, or nothing
+    a: Array | None  # the bytes of its 16 rows, if they are in registers
+
+
+@dataclass(eq=False)
+class _Product:
+    form: _Form
+    a_descriptor: int | None
+    b_descriptor: int
+    site: Site
+    shares: dict[int, _Share] = field(default_factory=dict)  # by warp of the group
+    result: Array = field(init=False)
+
+    def land(self, cta: CTA, stamp: Stamp) -> None:
+        form, shares = self.form, [self.shares.pop(index) for index in range(_WARPS)]
+        issue = Issue(cta, self.site, Common([share.clock for share in shares]))
+        b_span = _operand_span(cta, self.b_descriptor, form.n, form.transposes_b)
+        b = _operand(form.b_type, issue.read(b_span, stamp), form.transposes_b)
+        if self.a_descriptor is None:
+            a = element_values(form.a_type, np.concatenate([share.a for share in shares if share.a is not None]))
+        else:
+            a_span = _operand_span(cta, self.a_descriptor, 64, form.transposes_a)
+            a = _operand(form.a_type, _read_a(issue, shares, a_span, stamp, form.transposes_a), form.transposes_a)
+        product = (-a if form.negates else a) @ b.T
+        self.result = accumulate(product, self._addend(shares), form.accumulator, satfinite=form.satfinite)
+
+    def _addend(self, shares: Sequence[_Share]) -> Array | None:
+        first = shares[0].addend
+        if all(share.addend is first for share in shares) and not isinstance(first, np.ndarray):
+            return first and first.result
+        addend = np.zeros((64, self.form.n), ACCUMULATORS[self.form.accumulator])
+        for index, share in enumerate(shares):
+            rows = slice(16 * index, 16 * index + 16)
+            if share.addend is not None:
+                addend[rows] = share.addend.result[rows] if isinstance(share.addend, _Product) else share.addend
+        return addend
+
+
+def _operand_span(cta: CTA, descriptor: int, rows: int, transposed: bool) -> Span:
+    start, leading, stride = (16 * (descriptor >> shift & 0x3FFF) for shift in (0, 16, 32))
+    layout = ("MN", 16, rows // 8) if transposed else ("K", rows, 2)
+    units = canonical_units(start, leading, stride, _SWIZZLE_BYTES[descriptor >> 62], descriptor >> 49 & 7, *layout)
+    return cta.shared.span(units + cta.shared.origin, 16)
+
+
+def _operand(element: str, units: Array, transposed: bool) -> Array:
+    """A matrix with K along its rows."""
+    return (
+        element_values(element, units.reshape(16, -1)).T
+        if transposed
+        else element_values(element, units.reshape(-1, 32))
+    )
+
+
+def _read_a(issue: Issue, shares: Sequence[_Share], span: Span, stamp: Stamp, transposed: bool) -> Array:
+    try:
+        return issue.read(span, stamp)
+    except (RaceError, FenceError):
+        # Each warp reads only its own rows of A, so it need not know of the writes to the others.
+        quarters = (
+            np.split(span.offsets.reshape(16, -1), _WARPS, axis=1) if transposed else np.split(span.offsets, _WARPS)
+        )
+    for share, quarter in zip(shares, quarters, strict=True):
+        Issue(issue.cta, share.site, share.clock).read(span._replace(offsets=quarter.ravel()), stamp)
+    return span.read()
+
+
+class _Warpgroups:
+    """For each warpgroup of a CTA, its products in flight, and those that only some warps have issued."""
+
+    def __init__(self, cta: CTA) -> None:
+        self.queues = [Queue(cta.machine) for _ in range(len(cta.warps) // _WARPS)]
+        self.forming: dict[tuple[int, int], _Product] = {}
+
+
+class _Pipeline:
+    """One warp's part in the products of its warpgroup."""
+
+    def __init__(self, warp: Warp) -> None:
+        self.warp, warpgroups = warp, warp.cta.unit(_Warpgroups)
+        self.group, self.index = divmod(warp.index, _WARPS)
+        if self.group >= len(warpgroups.queues) or warp.alive != ALL_BITS:
+            raise TrapError("A `wgmma` instruction needs all 128 threads of a warpgroup.")
+        self.queue, self.forming = warpgroups.queues[self.group], warpgroups.forming
+        self.issued = 0
+        self.products: dict[int, _Product] = {}  # by number: those that no wait has covered
+        self.groups = Groups()
+        self.fenced: Registers | None = None  # as they were at the latest wgmma.fence
+        warp.on_locked = self.check_use
+
+    def issue(
+        self, form: _Form, slots: list[int], a_slots: list[int], descriptors: tuple[int | None, int], adds: bool
+    ) -> None:
+        warp, number = self.warp, self.issued + 1
+        addend = self._addend(form, slots)
+        self._check_fence(a_slots if isinstance(addend, _Product) else slots + a_slots)
+        a = fragment_rows(np.array([warp.registers[slot] for slot in a_slots]), 2).view(np.uint8) if a_slots else None
+        if adds and addend is None:
+            addend = accumulator_matrix(np.array([warp.registers[slot] for slot in slots]), 16, form.accumulator)
+        site, key = warp.site(), (self.group, number)
+        product = self.forming.get(key) or self.forming.setdefault(key, _Product(form, *descriptors, site))
+        if (product.form, product.a_descriptor, product.b_descriptor) != (form, *descriptors):
+            raise TrapError(
+                f"The warps of a warpgroup must give a `wgmma` the same shape and descriptors.\n  unlike {product.site}"
+            )
+        product.shares[self.index] = _Share(site, warp.release(), addend if adds else None, a)
+        self.issued, self.products[number] = number, product
+        warp.locked.update(zip(slots, range(number * _TOKENS, number * _TOKENS + len(slots)), strict=True))
+        warp.locked.update(dict.fromkeys(a_slots, number * _TOKENS + _OF_A))
+        if len(product.shares) == _WARPS:
+            del self.forming[key]
+            self.queue.push(product.site, lambda stamp: product.land(warp.cta, stamp))
+
+    def _addend(self, form: _Form, slots: list[int]) -> "_Product | Array | None":
+        """The product in flight that has these accumulators, if there is one."""
+        locked = self.warp.locked
+        if locked.keys().isdisjoint(slots):
+            return None
+        tokens = list(map(locked.get, slots))
+        number = (tokens[0] or 0) // _TOKENS
+        chained = tokens == list(range(number * _TOKENS, number * _TOKENS + len(slots)))
+        if not chained or self.products[number].form[:2] != form[:2]:
+            raise self._in_flight(next(slot for slot in slots if slot in locked))
+        return self.products[number]
+
+    def _check_fence(self, slots: list[int]) -> None:
+        registers = self.warp.registers
+        if self.fenced is None:
+            raise FenceError("Missing `wgmma.fence`: one must come before the first `wgmma` of a warp.")
+        if all(map(is_, map(registers.__getitem__, slots), map(self.fenced.__getitem__, slots))):
+            return
+        known = set(map(id, self.fenced))  # a plain move shares its source's array, and costs no instruction
+        for slot in slots:
+            if id(registers[slot]) not in known:
+                name = self.warp.machine.program.register_names[slot]
+                raise FenceError(f"Missing `wgmma.fence`: {name} was written after the latest one.")
+
+    def check_use(self, user: Instruction, lanes: Lanes) -> None:
+        locked = self.warp.locked
+        if user.copies and lanes.full and (token := locked.get(user.copies[1], _OF_A)) % _TOKENS != _OF_A:
+            locked[user.copies[0]] = token
+            return
+        for slot in sorted(user.touches & locked.keys()):
+            if slot in user.writes or locked[slot] % _TOKENS != _OF_A:
+                raise self._in_flight(slot)
+
+    def _in_flight(self, slot: int) -> InFlightRegisterError:
+        number, place = divmod(self.warp.locked[slot], _TOKENS)
+        return InFlightRegisterError(
+            f"{self.warp.machine.program.register_names[slot]} is {'an A' if place == _OF_A else 'an accumulator'} "
+            "register of a `wgmma` that may still run. It needs a `wgmma.commit_group` and a `wgmma.wait_group` that "
+            f"cover it first.\n  the wgmma of {self.products[number].site}"
+        )
+
+    def complete(self, count: int) -> None:
+        """Ends the wait for the first `count` products, and puts their results in the registers."""
+        warp, bound = self.warp, (count + 1) * _TOKENS
+        self.queue.complete(warp, count)
+        if min(warp.locked.values(), default=bound) < bound:
+            results: dict[int, list[Array]] = {}
+            for slot in [slot for slot, token in warp.locked.items() if token < bound]:
+                number, place = divmod(warp.locked.pop(slot), _TOKENS)
+                if place != _OF_A and self.fenced:
+                    if number not in results:
+                        rows = self.products[number].result[16 * self.index : 16 * self.index + 16]
+                        results[number] = list(accumulator_registers(rows))
+                    warp.registers[slot] = self.fenced[slot] = results[number][place]
+        self.products = {number: product for number, product in self.products.items() if number > count}
+
+
+def _form(d: Decoder, a_in_registers: bool) -> _Form:
+    (m, n, k), satfinite = d.shape(), d.flag("satfinite")
+    accumulator, a_type, b_type = d.type(("f16", "f32", "s32")), d.type(ELEMENT_BITS), d.type(ELEMENT_BITS)
+    if a_type == "b1":
+        d.need("and")
+        d.need("popc")
+    if m != 64 or n not in range(8, 257, 8) or {k * ELEMENT_BITS[a_type], k * ELEMENT_BITS[b_type]} != {256}:
+        raise PTXError(f"m{m}n{n}k{k} is no shape of a `wgmma` on .{a_type}")
+    rest, d.operands = d.operands[:4], d.operands[4:]
+    negates = accumulator != "s32" and d.immediate((1, -1)) != d.immediate((1, -1))
+    transposes_a = k == 16 and not a_in_registers and bool(d.immediate((0, 1)))
+    transposes_b = k == 16 and bool(d.immediate((0, 1)))
+    d.operands[:0] = rest
+    return _Form(n, accumulator, a_type, b_type, satfinite, negates, transposes_a, transposes_b)
+
+
+@instruction("wgmma.mma_async")
+def multiply(d: Decoder) -> Run:
+    d.aligned()
+    a_in_registers = len(d.operands) > 1 and isinstance(d.operands[1], tuple)
+    form = _form(d, a_in_registers)
+    slots = [d.register(operand).slot for operand in d.vector(form.n * ACCUMULATORS[form.accumulator].itemsize // 8)]
+    a_slots = [d.slot("b32", operand).slot for operand in d.vector(4)] if a_in_registers else []
+    read_a, read_b = None if a_in_registers else d.source("b64"), d.source("b64")
+    scale = d.next()
+    read_adds = d.source("pred" if not isinstance(scale, Name) or d.width(scale) == 1 else "b32", scale)
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        registers = warp.registers
+        descriptors = read_a(registers).item(0) if read_a else None, read_b(registers).item(0)
+        warp.unit(_Pipeline).issue(form, slots, a_slots, descriptors, bool(read_adds(registers).item(0)))
+
+    return run
+
+
+@instruction("wgmma.fence")
+def fence(d: Decoder) -> Run:
+    def run(warp: Warp, lanes: Lanes) -> None:
+        warp.unit(_Pipeline).fenced = warp.registers.copy()
+
+    d.aligned()
+    return run
+
+
+@instruction("wgmma.commit_group")
+def commit(d: Decoder) -> Run:
+    def run(warp: Warp, lanes: Lanes) -> None:
+        pipeline = warp.unit(_Pipeline)
+        pipeline.groups.commit(lanes.bits, pipeline.issued)
+
+    d.aligned()
+    return run
+
+
+@instruction("wgmma.wait_group")
+def wait(d: Decoder) -> Run:
+    d.aligned()
+    pending = d.immediate(range(1 << 16))
+
+    def run(warp: Warp, lanes: Lanes) -> Wait | None:
+        pipeline = warp.unit(_Pipeline)
+        count = pipeline.groups.covered(lanes.bits, pending)
+        if pipeline.queue.issued >= count:
+            pipeline.complete(count)
+            return None
+        return Wait(
+            lambda: pipeline.queue.issued >= count,
+            lambda: "the other warps of the warpgroup to issue the same `wgmma`",
+            lambda: pipeline.complete(count),
+        )
+
+    return run

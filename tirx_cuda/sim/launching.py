@@ -1,0 +1,120 @@
+"""`launch`: binds the arguments to a kernel's parameters and runs it."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..errors import InvalidArgumentError
+from .lanes import Array
+from .linker import load_program
+from .machine import Machine
+from .memory import GlobalMemory, Memory, Window, generic_base
+from .program import Program, Symbol
+from .shape import check_shape
+from .tensor_map import TENSOR_MAP_BYTES, TensorMap
+
+Argument: TypeAlias = "Array | np.generic | TensorMap"
+
+
+def launch(
+    ptx: str,
+    *,
+    grid: Sequence[int],
+    block: Sequence[int],
+    args: Sequence[Argument],
+    shared_bytes: int = 0,
+    cluster: Sequence[int] = (1, 1, 1),
+    kernel: str | None = None,
+    dependent: bool = False,
+    checks: bool = True,
+    seed: int = 0,
+    clusters: Iterable[int] | None = None,
+    max_steps: int = 1_000_000,
+    names: Sequence[str] | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> None:
+    """Runs a PTX kernel on the CPU. It writes to the arrays in place, and raises at the first fault that it finds.
+
+    Args:
+        ptx: The text of a PTX module.
+        grid: CTAs in x, y and z.
+        block: Threads of a CTA in x, y and z.
+        args: One for each parameter. An array is a pointer to its first element, a NumPy scalar is a value,
+            and a `TensorMap` goes by value or by pointer, as the parameter asks.
+        shared_bytes: Dynamic shared memory of a CTA.
+        cluster: CTAs of a cluster in x, y and z.
+        kernel: The name of the entry, if the module has several.
+        dependent: Whether the launch is a programmatic dependent launch.
+        checks: Whether to track what happens before what. Bounds, budgets and deadlocks are always checked.
+        seed: Picks the order of warps and the times at which asynchronous operations take effect.
+        clusters: The linear indices of the clusters to run, x fastest. The default is all.
+        max_steps: The most instructions that one warp may run.
+        names: A name for each argument, for reports.
+        progress: Called with the clusters done and their total, as each one finishes.
+    """
+    if not isinstance(ptx, str):
+        raise InvalidArgumentError(f"`ptx` must be a str, but is a {type(ptx).__name__}.")
+    program = load_program(ptx, kernel)
+    shape = check_shape(program, grid, block, cluster, shared_bytes)
+    memory, parameters = _bind(program, args, names, checks)
+    chosen = _chosen_clusters(clusters, math.prod(shape.clusters))
+    Machine(program, shape, memory, parameters, dependent=dependent, seed=seed, max_steps=max_steps).run(
+        chosen, progress
+    )
+
+
+def _chosen_clusters(clusters: Iterable[int] | None, total: int) -> Sequence[int]:
+    if clusters is None:
+        return range(total)
+    chosen = list(dict.fromkeys(clusters))
+    for index in chosen:
+        if not isinstance(index, int | np.integer) or not 0 <= index < total:
+            raise InvalidArgumentError(f"`clusters` has {index!r}, but the grid's clusters are 0 to {total - 1}.")
+    return [int(index) for index in chosen]
+
+
+def _bind(
+    program: Program, args: Sequence[Argument], names: Sequence[str] | None, checks: bool
+) -> tuple[GlobalMemory, Window]:
+    symbols = program.symbols["param"]
+    if len(args) != len(symbols):
+        raise InvalidArgumentError(f"{program.name} takes {len(symbols)} arguments, but got {len(args)}.")
+    if names is not None and len(names) != len(args):
+        raise InvalidArgumentError(f"`names` has {len(names)} names for {len(args)} arguments.")
+    labels = [f"argument {i}" for i in range(len(args))] if names is None else [f"`{name}`" for name in names]
+    pointees = [arg.array if isinstance(arg, TensorMap) else arg for arg in args]
+    arrays = [(label, array) for label, array in zip(labels, pointees, strict=True) if isinstance(array, np.ndarray)]
+    for label, array in arrays:
+        if array.dtype.hasobject:
+            raise InvalidArgumentError(f"{label} holds Python objects. Pass an array of numbers.")
+    memory = GlobalMemory(program.symbols["global"], arrays, checks)
+    size, origin = program.sizes["param"], generic_base("param")
+    data = bytearray(size)
+    for symbol, label, arg in zip(symbols, labels, args, strict=True):
+        data[symbol.address : symbol.address + symbol.size] = _parameter_bytes(symbol, label, arg, memory)
+    block = Memory.allocate(size, None, bytes(data))
+    return memory, Window("the parameters", "param", block, origin, origin, origin + size, False, symbols=symbols)
+
+
+def _parameter_bytes(symbol: Symbol, label: str, arg: Any, memory: GlobalMemory) -> bytes:
+    if isinstance(arg, TensorMap):
+        value = arg.encode(memory.address_of(arg.array))
+        if symbol.size != TENSOR_MAP_BYTES:
+            value = memory.add(f"the tensor map {label}", len(value), value, writable=True).to_bytes(8, "little")
+    elif isinstance(arg, np.ndarray):
+        value = memory.address_of(arg).to_bytes(8, "little")
+    elif isinstance(arg, np.generic):
+        value = arg.tobytes()
+    else:
+        raise InvalidArgumentError(
+            f"{label} is a {type(arg).__name__}. Pass a NumPy array, a NumPy scalar such as np.int32(1), "
+            "or a TensorMap."
+        )
+    if len(value) != symbol.size:
+        raise InvalidArgumentError(
+            f"{label} ({type(arg).__name__}) takes {len(value)} bytes, but the parameter {symbol.name} has "
+            f"{symbol.size}."
+        )
+    return value

@@ -1,0 +1,196 @@
+"""The bytes of every state space, and the addresses that lead to them.
+
+The top bits of a generic address pick a window. Shared, local and parameter memory have one each, and so
+has every array, so that an access past the end of one array never lands in another.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from .errors import AddressError
+from .lanes import STORAGE, Array
+from .ordering import Clock
+from .program import Identity, Symbol
+from .shadow import Shadow
+
+if TYPE_CHECKING:
+    from .threads import CTA
+
+WINDOW_BITS = 40
+WINDOW_OF = {"shared": 1, "local": 2, "param": 3}
+FIRST_GLOBAL_WINDOW = 4
+RANK_BITS = 24  # as on the chip, a shared address carries the rank of its CTA above the offset
+SHARED_START = 1024  # the chip keeps the first KiB for itself
+POISON = 0xFF  # what unwritten bytes hold: a NaN in most floating-point types
+
+
+def generic_base(space: str) -> int:
+    """What `cvta` adds to an address of this state space."""
+    return WINDOW_OF.get(space.partition("::")[0], 0) << WINDOW_BITS
+
+
+def global_address(window: int) -> int:
+    """The middle of a window, so that a negative index is still blamed on the right array."""
+    return (2 * window + 1) << WINDOW_BITS - 1
+
+
+class Memory:
+    """Bytes that start on a 16-byte boundary, and what the checks know of them."""
+
+    def __init__(self, data: Array, shadow: Shadow | None) -> None:
+        self.data = data
+        self.shadow = shadow
+        self.units = {size: data.view(STORAGE[8 * size]) for size in (1, 2, 4, 8, 16)}
+        self.signals: dict[int, dict[Identity, tuple[str, Clock]]] = {}  # by offset and writer: a scope and a release
+
+    @classmethod
+    def allocate(cls, size: int, shadow: Shadow | None, initial: bytes | None = None) -> "Memory":
+        data = np.full(-(-size // 16) * 16, POISON if initial is None else 0, np.uint8)
+        data[: len(initial or b"")] = np.frombuffer(initial or b"", np.uint8)
+        return cls(data, shadow)
+
+
+@dataclass(eq=False)
+class Window:
+    """The addresses from `start` to `end` of one memory, whose first byte has the address `origin`."""
+
+    name: str
+    space: str
+    memory: Memory
+    origin: int
+    start: int
+    end: int
+    writable: bool = True
+    view: Array | None = None  # the argument that it stands for
+    gaps: tuple[tuple[int, int], ...] = ()  # of a strided view: each pitch, widest first, and the bytes in use
+    cta: "CTA | None" = None
+    symbols: Sequence[Symbol] = field(default_factory=tuple)
+
+    def span(self, addresses: Array, size: int, bounds: tuple[int, int] | None = None) -> "Span":
+        """`size` bytes at each address, which must be aligned and inside the window."""
+        low, high = bounds or (int(addresses.min()), int(addresses.max()))
+        if low < self.start or high + size > self.end:
+            where = self.describe((low if low < self.start else high) - self.origin)
+            raise AddressError(
+                f"Out of bounds: {size} bytes at {where}. The size of {self.name} is {self.end - self.start} bytes."
+            )
+        offsets = addresses - self.origin
+        if np.count_nonzero(offsets & size - 1):
+            where = self.describe(int(offsets[np.flatnonzero(offsets & size - 1)[0]]))
+            raise AddressError(f"Misaligned: the address of {where} is no multiple of {size}.")
+        return Span(self, offsets, size)
+
+    def describe(self, offset: int) -> str:
+        """Names a byte, given by its offset in the memory."""
+        for symbol in self.symbols:
+            if 0 <= offset - symbol.address < symbol.size:
+                return f"byte {offset - symbol.address} of `{symbol.name}` in {self.name}"
+        byte = offset + self.origin - self.start
+        text = f"byte {byte} of {self.name}"
+        if self.view is not None and self.view.flags.c_contiguous and 0 <= byte < self.view.nbytes:
+            index = np.unravel_index(byte // self.view.itemsize, self.view.shape)
+            text += f" (element {[int(i) for i in index]})"
+        return text
+
+
+class Span(NamedTuple):
+    """`size` bytes at each of some offsets in a window's memory."""
+
+    window: Window
+    offsets: Array
+    size: int
+
+    def read(self) -> Array:
+        """One row of bytes for each offset."""
+        units = self.window.memory.units[self.size].take(self.offsets >> self.size.bit_length() - 1)
+        return units.view(np.uint8).reshape(-1, self.size)
+
+    def write(self, rows: Array) -> None:
+        if not self.window.writable:
+            raise AddressError(f"A write to {self.window.describe(int(self.offsets[0]))}, which is read-only.")
+        units = self.window.memory.units[self.size]
+        units.put(self.offsets >> self.size.bit_length() - 1, np.ascontiguousarray(rows).view(units.dtype))
+
+    def check_gaps(self) -> None:
+        """Refuses the bytes that lie between the rows of a strided view."""
+        if not self.window.gaps:
+            return
+        inside = self.offsets + (self.window.origin - self.window.start)
+        for pitch, used in self.window.gaps:
+            inside = inside % pitch
+            if len(outside := np.flatnonzero(inside + self.size > used)):
+                where = self.window.describe(int(self.offsets[outside[0]]))
+                raise AddressError(f"Out of bounds: {self.size} bytes at {where} reach between the view's elements.")
+
+
+class GlobalMemory:
+    """The windows onto the caller's arrays and the module's variables."""
+
+    def __init__(self, variables: Sequence[Symbol], arrays: Sequence[tuple[str, Array]], checks: bool) -> None:
+        self.checks = checks
+        self.windows: dict[int, Window] = {}
+        for variable in variables:
+            self.add(f"`{variable.name}`", variable.size, variable.initial, writable=variable.space == "global")
+        self._addresses: dict[int, int] = {}
+        for group in _overlapping(arrays):
+            self._map(group)
+
+    def address_of(self, array: Array) -> int:
+        return self._addresses[id(array)]
+
+    def add(self, name: str, size: int, initial: bytes, *, writable: bool) -> int:
+        """Makes a buffer, and returns its address."""
+        number = FIRST_GLOBAL_WINDOW + len(self.windows)
+        memory = Memory.allocate(size, self._shadow(size) if writable else None, initial)
+        start = global_address(number)
+        self.windows[number] = Window(name, "global", memory, start, start, start + size, writable)
+        return start
+
+    def _shadow(self, size: int) -> Shadow | None:
+        return Shadow(size, "global", initialized=True) if self.checks else None
+
+    def _map(self, arrays: list[tuple[str, Array]]) -> None:
+        """Gives arrays that overlap one memory, which is the caller's own: nothing is copied."""
+        low = min(byte_bounds(array)[0] for _, array in arrays) // 16 * 16
+        size = -(-(max(byte_bounds(array)[1] for _, array in arrays) - low) // 16) * 16
+        data = np.frombuffer((ctypes.c_uint8 * size).from_address(low), np.uint8)
+        memory = Memory(data, self._shadow(size) if any(array.flags.writeable for _, array in arrays) else None)
+        for name, array in arrays:
+            number = FIRST_GLOBAL_WINDOW + len(self.windows)
+            first, last = byte_bounds(array) if array.size else (array.ctypes.data,) * 2
+            start = global_address(number) + first % 16
+            self.windows[number] = Window(
+                name, "global", memory, start - (first - low), start, start + last - first,
+                array.flags.writeable, array, _gaps(array),
+            )  # fmt: skip
+            self._addresses[id(array)] = start + array.ctypes.data - first
+
+
+def _overlapping(arrays: Sequence[tuple[str, Array]]) -> list[list[tuple[str, Array]]]:
+    """Groups the arrays whose extents overlap, in the order of the arguments."""
+    distinct = list({id(array): (name, array) for name, array in reversed(arrays)}.values())[::-1]
+    groups: list[list[int]] = []
+    end = 0
+    for index in sorted(range(len(distinct)), key=lambda index: byte_bounds(distinct[index][1])):
+        low, high = byte_bounds(distinct[index][1])
+        if low >= end:
+            groups.append([])
+        groups[-1].append(index)
+        end = max(end, high)
+    return [[distinct[index] for index in group] for group in sorted(map(sorted, groups))]
+
+
+def _gaps(array: Array) -> tuple[tuple[int, int], ...]:
+    gaps, used = [], array.itemsize
+    for pitch, extent in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if s and n > 1):
+        if pitch < used:  # the elements overlap or interleave, so only the extent bounds the view
+            return ()
+        if pitch > used or gaps:
+            gaps.append((pitch, used))
+        used += pitch * (extent - 1)
+    return tuple(reversed(gaps))

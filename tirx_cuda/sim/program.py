@@ -1,0 +1,107 @@
+"""A kernel, decoded and ready to run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from .lanes import Array, Lanes
+from .ordering import SCOPES
+from .syntax import Statement
+
+if TYPE_CHECKING:
+    from .threads import Warp
+
+Registers: TypeAlias = list[Array]  # the arrays are never changed in place, so registers may share them
+Reader: TypeAlias = Callable[[Registers], Array]
+Writer: TypeAlias = Callable[[Registers, Lanes, Array], None]
+Run: TypeAlias = Callable[["Warp", Lanes], "Label | Wait | None"]
+
+
+@dataclass(eq=False, slots=True)
+class Label:
+    pc: int = -1
+
+
+EXIT = Label()
+
+
+@dataclass(eq=False, slots=True)
+class Wait:
+    """What an instruction returns to block its lanes: they go on, after `then`, once it is `ready`."""
+
+    ready: Callable[[], bool]
+    describe: Callable[[], str]
+    then: Callable[[], None] | None = None
+    polls: str | None = None  # the state space that it polls; a poll may also give up and let its loop go round
+    for_registers: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Instruction:
+    statement: Statement
+    source: str | None
+    run: Run
+    guard: Reader | None = None
+    members: Callable[[Registers, Lanes], int] | None = None  # the lanes that must run it together
+    meeting: str | None = None  # lanes at different instructions with the same meeting count as together
+    successor: Label | None = None
+    touches: frozenset[int] = frozenset()  # the slots that it reads or writes
+    writes: frozenset[int] = frozenset()
+    copies: tuple[int, int] | None = None  # a plain move: the slots of its destination and its source
+    rank: int = 0  # in an order that puts a join of the control flow after its branches
+
+    def __str__(self) -> str:
+        place = f"PTX line {self.statement.line}"
+        return f"`{self.statement}` ({f'{self.source}, {place}' if self.source else place})"
+
+
+class Identity(NamedTuple):
+    """Who a warp is. Records of accesses hold this, and so do not keep the warp's registers alive."""
+
+    name: str
+    cta: int
+    cluster: int
+    agent: int
+
+    def distance(self, other: "Identity") -> str:
+        """The narrowest scope that holds both."""
+        return "cta" if self.cta == other.cta else "cluster" if self.cluster == other.cluster else "gpu"
+
+    def shares(self, other: "Identity", *scopes: str) -> bool:
+        return SCOPES.index(self.distance(other)) <= min(map(SCOPES.index, scopes))
+
+
+class Site(NamedTuple):
+    """One warp at one instruction."""
+
+    who: Identity
+    instruction: Instruction
+
+    def __str__(self) -> str:
+        return f"{self.who.name} at {self.instruction}"
+
+
+@dataclass(eq=False)
+class Symbol:
+    """A variable in memory, with its address in its own state space."""
+
+    name: str
+    space: str
+    size: int
+    align: int
+    address: int = 0
+    initial: bytes = b""
+
+
+@dataclass
+class Program:
+    name: str
+    target: str
+    directives: dict[str, tuple[int, ...]]
+    code: list[Instruction] = field(default_factory=list)
+    registers: Registers = field(default_factory=list)  # as a warp starts; constants have slots too
+    register_names: dict[int, str] = field(default_factory=dict)
+    presets: dict[int, Callable[["Warp"], Array | int]] = field(default_factory=dict)  # slots that vary by warp
+    symbols: dict[str, list[Symbol]] = field(default_factory=dict)  # by state space
+    sizes: dict[str, int] = field(default_factory=dict)  # static bytes, by state space
+    most_registers_asked: int = 0  # by a setmaxnreg.inc
