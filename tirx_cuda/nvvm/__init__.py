@@ -3,9 +3,11 @@
 from . import (  # noqa: F401
     approximate,
     arithmetic,
+    atomic,
     barrier,
     bits,
     bulk,
+    cache,
     cluster,
     compare,
     control,
@@ -18,12 +20,14 @@ from . import (  # noqa: F401
     memory,
     mma,
     reflection,
+    special,
     tcgen05,
     tcgen05_mma,
     tensormap,
     tma,
     warp,
     wgmma,
+    wmma,
 )
 from .descriptors import check_tensor_map, decode_instr_descriptor, encode_instr_descriptor, encode_smem_descriptor
 from .op import OPS, Op

@@ -15,7 +15,7 @@ from .operands import (
     B16,
     B32,
     B64,
-    Pointer,
+    Global,
     Register,
     Shared,
     require_absent,
@@ -59,7 +59,7 @@ def _reduction(table: dict[TMAReductionOp, dict[str, str]], kind: TMAReductionOp
 @op(needs=since(90), examples=lambda: [{}, {"cache_policy": "uint64"}, {"multicast": "uint16"}])
 def bulk_load(
     destination: Shared,
-    source: Pointer,
+    source: Global,
     size: B32,
     barrier: Shared,
     multicast: B16 | None = None,
@@ -82,7 +82,7 @@ def bulk_load(
 
 @op(needs=since(90), examples=lambda: [{}, {"cache_policy": "uint64", "byte_mask": "uint16"}])
 def bulk_store(
-    destination: Pointer, source: Shared, size: B32, cache_policy: B64 | None = None, byte_mask: B16 | None = None
+    destination: Global, source: Shared, size: B32, cache_policy: B64 | None = None, byte_mask: B16 | None = None
 ) -> Ptx:
     """Copy `size` bytes from shared to global memory, in the next bulk group. `byte_mask` picks among each 16."""
     hint, policy = cache_hint(cache_policy)
@@ -105,7 +105,7 @@ def bulk_copy_to_peer(destination: Shared, source: Shared, size: B32, barrier: S
 
 @op(needs=since(90), examples=lambda: [{}, {"cache_policy": "uint64"}])
 def bulk_reduce(
-    destination: Pointer,
+    destination: Global,
     source: Shared,
     size: B32,
     cache_policy: B64 | None = None,
@@ -133,7 +133,7 @@ def bulk_reduce_to_peer(
 
 
 @op(needs=since(90), examples=lambda: [{}, {"cache_policy": "uint64"}])
-def bulk_prefetch(source: Pointer, size: B32, cache_policy: B64 | None = None) -> Ptx:
+def bulk_prefetch(source: Global, size: B32, cache_policy: B64 | None = None) -> Ptx:
     """Bring `size` bytes of global memory into L2."""
     hint, policy = cache_hint(cache_policy)
     return Ptx(f"cp.async.bulk.prefetch.L2.global{hint} [{source}], {_size(size, (1 << 32) - 1)}{policy};")

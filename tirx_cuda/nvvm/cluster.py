@@ -23,3 +23,9 @@ def mapa(address: Shared, rank: B32) -> Ptx:
     """The `shared::cluster` address of the same place in the CTA of that rank."""
     require_range(rank, 0, 15)
     return Ptx(f"mapa.shared::cluster.u32 {RESULT}, {address}, {rank};", result="uint32")
+
+
+@op(needs=since(90), pure=True)
+def cluster_rank_of(address: Shared) -> Ptx:
+    """The rank of the CTA whose shared memory holds that `shared::cluster` address."""
+    return Ptx(f"getctarank.shared::cluster.u32 {RESULT}, {address};", result="uint32")

@@ -6,14 +6,14 @@ from ..enums.nvvm import LoadCacheModifierKind
 from .archs import since
 from .asm import Ptx
 from .op import op
-from .operands import B32, B64, Pointer, Shared, require_between, require_one_of, require_range
+from .operands import B32, B64, Global, Shared, require_between, require_one_of, require_range
 from .spelling import PrefetchBytes, cache_hint, optional, prefetch_size
 
 
 @op(needs=since(80), examples=lambda: [{}, {"source_size": "int32"}, {"cache_policy": "uint64"}])
 def cp_async(
     destination: Shared,
-    source: Pointer,
+    source: Global,
     source_size: B32 | None = None,
     cache_policy: B64 | None = None,
     *,

@@ -1,12 +1,13 @@
 """Memory fences and proxy fences."""
 
-from ..enums.nvvm import ProxyKind, SharedSpace
+from ..enums.llvm import AtomicOrdering
+from ..enums.nvvm import MemScopeKind, ProxyKind, SharedSpace
 from ..errors import InvalidArgumentError
 from .archs import ALL, since
 from .asm import Ptx
 from .op import op
 from .operands import require_one_of
-from .spelling import SHARED
+from .spelling import SCOPE, SHARED, cluster_needs
 
 _PROXY = {
     ProxyKind.alias: "alias",
@@ -14,6 +15,28 @@ _PROXY = {
     ProxyKind.async_global: "async.global",
     ProxyKind.async_shared: "async",
 }
+_SEMANTICS = {
+    AtomicOrdering.acquire: ("acquire", since(90)),
+    AtomicOrdering.release: ("release", since(90)),
+    AtomicOrdering.acq_rel: ("acq_rel", ALL),
+    AtomicOrdering.seq_cst: ("sc", ALL),
+}
+
+
+@op()
+def fence(*, ordering: AtomicOrdering = AtomicOrdering.acq_rel, scope: MemScopeKind = MemScopeKind.GPU) -> Ptx:
+    """Order this thread's memory accesses, as the threads of `scope` see them."""
+    require_one_of("ordering", ordering, _SEMANTICS, "for a fence")
+    semantics, needs = _SEMANTICS[ordering]
+    return Ptx(f"fence.{semantics}.{SCOPE[scope]};", needs=needs & cluster_needs(scope))
+
+
+@op(needs=since(90))
+def fence_shared_cluster(*, ordering: AtomicOrdering) -> Ptx:
+    """A cheaper `fence` over the cluster that releases this CTA's shared memory alone, or acquires the cluster's."""
+    spaces = {AtomicOrdering.acquire: SharedSpace.shared_cluster, AtomicOrdering.release: SharedSpace.shared_cta}
+    require_one_of("ordering", ordering, spaces)
+    return Ptx(f"fence.{ordering}.sync_restrict::{SHARED[spaces[ordering]]}.cluster;")
 
 
 @op()

@@ -28,7 +28,7 @@ from ..errors import InvalidArgumentError, TargetError
 from . import archs, asm
 from .asm import Ptx
 from .modifiers import Modifier
-from .operands import POINTER, Kind, Register, dtype_of
+from .operands import POINTER, Kind, Register, dtype_of, pointee_of
 
 PREFIX = "tirx.nvvm."
 ABSENT = "none"  # stands for an optional operand that is left out before one that is given
@@ -124,7 +124,7 @@ class Op:
         values = [
             value
             for name, operand in use.operands.items()
-            for value in (operand.fields if self.operands[name].group else [operand])
+            for value in (operand.fields[:] if self.operands[name].group else [operand])
         ]
         by_name = {register.name: value for register, value in zip(use.registers, values, strict=True)}
         arguments = [by_name[name] for name in function.parameters]
@@ -154,9 +154,9 @@ class Op:
             for name in self.operands
             if (value := bound.arguments[name]) is not None or self.signature.parameters[name].default is not None
         }
-        # A Python number beside typed values takes their type.
+        # A Python number takes the type of the values beside it, or else the type that `address` points to.
         dtypes = (dtype_of(value) for name, value in given.items() if not self.operands[name].dtypes)
-        literal_dtype = next((dtype for dtype in dtypes if dtype), None)
+        literal_dtype = next(filter(None, dtypes), None) or pointee_of(given.get("address"))
         operands = {name: self.operands[name].convert(name, value, literal_dtype) for name, value in given.items()}
         return operands, {name: bound.arguments[name] for name in self.modifiers}
 

@@ -1,16 +1,20 @@
 """The kinds of operand that an op can declare, and what its body sees of them."""
 
 import functools
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import tvm
 
 from ..errors import InvalidArgumentError
 
 Access = Literal["read", "write", "update"]
 POINTER = "handle"
+MAX_LIST = 255  # a thread has no more registers
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Register:
     constant: int | None = None  # its value, if it is an integer known at compile time
     access: Access = "read"
     shared: bool = False  # a pointer is passed as its 32-bit shared-memory address
+    memory: str | None = None  # "global", "shared" or "local", if it is a pointer into a buffer
 
     @property
     def bits(self) -> int:
@@ -50,7 +55,7 @@ class Registers(tuple[Register, ...]):
         return self[0].dtype
 
     def __format__(self, spec: str) -> str:
-        listed = ", ".join(format(register) for register in self)
+        listed = ", ".join([f"%<{register.name}>" for register in self])
         return listed if spec == "bare" else f"{{{listed}}}"
 
 
@@ -63,19 +68,19 @@ class Kind:
     access: Access = "read"
     shared: bool = False
     group: bool = False
+    global_: bool = False
 
     def convert(self, name: str, value: Any, literal_dtype: str | None) -> Any:
         """The caller's value as IR. A Python number takes `literal_dtype` where this kind has no type."""
         if not self.group:
             return self._convert_one(name, value, literal_dtype)
-        if tvm.tirx.is_buffer_var(value) and len(value.shape) == 1:
-            value = [value[index] for index in range(int(value.shape[0]))]
-        elif isinstance(value, tvm.ir.Tuple):
-            value = list(value.fields)
-        elif isinstance(value, int | float) or dtype_of(getattr(value, "scalar", value)):
+        if isinstance(value, tvm.ir.Tuple):
+            return value
+        if tvm.tirx.is_buffer_var(value) or isinstance(value, tvm.ir.TensorRegion):
+            return tvm.ir.Tuple(_elements(name, value))
+        if not isinstance(value, Sequence) or isinstance(value, str):
             value = [value]
-        if not isinstance(value, Sequence) or isinstance(value, str) or not value:
-            raise InvalidArgumentError(f"{name} must be {self.description}, but it is {value!r}")
+        literal_dtype = next(filter(None, map(dtype_of, value)), literal_dtype)
         return tvm.ir.Tuple([self._convert_one(name, item, literal_dtype) for item in value])
 
     def bind(self, name: str, operand: Any) -> Register | Registers:
@@ -84,13 +89,19 @@ class Kind:
             raise InvalidArgumentError(f"{name} must be {self.description}")
         if not self.group:
             return self._bind_one(name, name, operand)
-        group = Registers(self._bind_one(name, f"{name}{i}", item) for i, item in enumerate(operand.fields))
+        group = Registers([self._bind_one(name, f"{name}{i}", item) for i, item in enumerate(operand.fields[:])])
+        if not group:
+            raise InvalidArgumentError(f"{name} must be {self.description}, but it is empty")
         if len(dtypes := {register.dtype for register in group}) > 1:
             raise InvalidArgumentError(f"all of {name} must have one type, but it mixes {', '.join(sorted(dtypes))}")
         return group
 
     def _convert_one(self, name: str, value: Any, literal_dtype: str | None) -> Any:
-        value = getattr(value, "scalar", value)  # T.local_scalar wraps its load
+        value = value.item() if isinstance(value, np.generic) else _unwrapped(value)
+        if tvm.tirx.is_buffer_var(value):
+            raise InvalidArgumentError(
+                f"{name} must be {self.description}, but it is a buffer. Index it, or take T.address_of an element."
+            )
         if isinstance(value, tvm.ir.Expr):
             return value
         if not isinstance(value, int | float):
@@ -111,25 +122,85 @@ class Kind:
         if self.access != "read" and not isinstance(operand, tvm.ir.TensorLoad):
             raise InvalidArgumentError(f"{name} is written, so it must be a local scalar or an element of a buffer")
         constant = int(operand.value) if isinstance(operand, tvm.tirx.IntImm) else None
-        return Register(register, dtype, constant, self.access, self.shared)
+        memory = _memory_of(operand) if dtype == POINTER else None
+        bound = _register(register, dtype, constant, self.access, self.shared, memory)
+        if self.shared or self.global_:
+            require_memory(bound, "shared" if self.shared else "global")
+        return bound
+
+
+_register = functools.lru_cache(maxsize=4096)(Register)  # a wgmma names the same 128 again and again
+
+
+def _unwrapped(value: Any) -> Any:
+    """T.local_scalar wraps its load."""
+    return value if isinstance(value, tvm.ir.Expr) else getattr(value, "scalar", value)
+
+
+def _elements(name: str, value: Any) -> list[Any]:
+    """The elements of a buffer, or of a slice of one, in row-major order."""
+    if isinstance(value, tvm.ir.TensorRegion):
+        buffer, axes = value.source, [(axis.min, axis.extent) for axis in value.region]
+    else:
+        buffer, axes = value, [(0, extent) for extent in value.shape]
+    extents = [
+        extent if isinstance(extent, tvm.tirx.IntImm) else tvm.sym.Analyzer().simplify(extent) for _, extent in axes
+    ]
+    if not all(isinstance(extent, tvm.tirx.IntImm) for extent in extents) or math.prod(map(int, extents)) > MAX_LIST:
+        raise InvalidArgumentError(
+            f"{name} has the extents {extents}, but a list of registers has a constant length of at most {MAX_LIST}"
+        )
+    indices = [
+        [_index(offset) if isinstance(start, int) else start + offset for offset in range(int(extent))]
+        for (start, _), extent in zip(axes, extents, strict=True)
+    ]
+    return [tvm.tirx.BufferLoad(buffer, index) for index in itertools.product(*indices)]
+
+
+@functools.cache
+def _index(value: int) -> Any:
+    return tvm.tirx.IntImm("int32", value)
+
+
+def _memory_of(pointer: Any) -> str | None:
+    """Where a pointer leads, if it comes straight from a buffer. Any other pointer's type says "global" by default."""
+    if isinstance(pointer, tvm.ir.Call) and getattr(pointer.op, "name", "") in ("tirx.address_of", "tirx.buffer_data"):
+        is_of_buffer = isinstance(pointer.args[0], tvm.ir.TensorLoad) or tvm.tirx.is_buffer_var(pointer.args[0])
+        memory = str(pointer.ty.storage_scope).partition(".")[0]
+        if is_of_buffer and memory in ("global", "shared", "local"):
+            return memory
+    return None
 
 
 def dtype_of(operand: Any) -> str | None:
     """The type of a scalar, vector or pointer expression, and None for anything else."""
-    ty = getattr(operand, "ty", None)
-    if isinstance(ty, tvm.ir.PointerType):
-        return POINTER
-    return str(ty.dtype) if isinstance(ty, tvm.ir.PrimType) else None
+    ty = getattr(_unwrapped(operand), "ty", None)
+    if isinstance(ty, tvm.ir.PrimType):
+        return str(ty.dtype)
+    return POINTER if isinstance(ty, tvm.ir.PointerType) else None
+
+
+def pointee_of(operand: Any) -> str | None:
+    """The scalar type that a pointer expression points to, if it says."""
+    element = operand.ty.element_type if dtype_of(operand) == POINTER else None
+    return str(element.dtype) or None if isinstance(element, tvm.ir.PrimType) else None
 
 
 def _holds(dtype: str, value: float) -> bool:
     if dtype == "bool":
         return isinstance(value, int) and value in (0, 1)
-    if "int" not in dtype:
-        return "float" in dtype
+    if "int" not in dtype or "x" in dtype:
+        return "float" in dtype and "x" not in dtype
     bits = tvm.DataType(dtype).bits
     low = 0 if dtype.startswith("u") else -(1 << bits - 1)
     return isinstance(value, int) and low <= value < low + (1 << bits)
+
+
+def require_memory(pointer: Register, memory: str) -> None:
+    if pointer.memory not in (None, memory):
+        raise InvalidArgumentError(
+            f"{pointer.name} points into a buffer in {pointer.memory} memory, but it must point to {memory} memory"
+        )
 
 
 def require_range(operand: Register, low: int, high: int, *, multiple: int = 1) -> None:
@@ -179,6 +250,7 @@ B64 = Annotated[Register, Kind("a 64-bit integer", ("uint64", "int64"))]
 F32 = Annotated[Register, Kind("a float32", ("float32",))]
 Value = Annotated[Register, Kind("a value")]
 Pointer = Annotated[Register, Kind("a pointer or a uint64 address", (POINTER, "uint64"))]
+Global = Annotated[Register, Kind("a pointer to global memory or a uint64 address", (POINTER, "uint64"), global_=True)]
 Shared = Annotated[Register, Kind("a pointer to shared memory or a uint32 address", (POINTER, "uint32"), shared=True)]
 Address = Annotated[Register, Kind("a pointer or an address", (POINTER, "uint32", "uint64"))]
 Out = Annotated[Register, Kind("a destination", access="write")]

@@ -4,7 +4,7 @@ from typing import Literal
 
 from ..enums.nvvm import MemScopeKind, NVVMMemorySpace, SharedSpace
 from .archs import ALL, Archs, since
-from .operands import POINTER, Register, Registers, require_absent, require_one_of
+from .operands import POINTER, Register, Registers, require_absent, require_memory, require_one_of
 
 SCOPE = {MemScopeKind.CTA: "cta", MemScopeKind.CLUSTER: "cluster", MemScopeKind.GPU: "gpu", MemScopeKind.SYS: "sys"}
 SHARED = {SharedSpace.shared_cta: "shared::cta", SharedSpace.shared_cluster: "shared::cluster"}
@@ -52,6 +52,8 @@ def address_in(address: Register, space: NVVMMemorySpace) -> str:
     """A pointer, or an integer that is an address in `space` already, in brackets."""
     integer = "uint32" if space in SHARED_SPACES else "uint64"
     require_one_of(f"the type of {address.name}", address.dtype, (POINTER, integer), f"in {space} memory")
+    if space is not NVVMMemorySpace.Generic:
+        require_memory(address, _WINDOW.get(space, "global"))
     return f"[{address:{_WINDOW.get(space, '')}}]"
 
 

@@ -1,13 +1,15 @@
 """Hopper's asynchronous MMA over a warpgroup."""
 
 from collections.abc import Iterator
+from typing import Literal
 
 from ..enums.nvvm import MMAIntOverflow, MMALayout, WGMMAScaleIn, WGMMAScaleOut, WGMMATypes
 from ..errors import InvalidArgumentError
 from .archs import specific
 from .asm import Ptx
+from .fragments import overflow_qualifier
 from .op import Example, op
-from .operands import B64, Bool, Registers, Updated, Values, require_between, require_one_of
+from .operands import B32, B64, Bool, Registers, Updated, Values, require_absent, require_between, require_one_of
 
 _HOPPER = specific(90)
 _FLOAT8 = (WGMMATypes.e4m3, WGMMATypes.e5m2)
@@ -54,11 +56,19 @@ def _examples() -> Iterator[Example]:
         "d_scale": WGMMAScaleOut.one,
     }
     for a in (["uint64"], ["uint32"] * 4):
-        for a_type, (_, b_types, d_types) in _SHAPES.items():
+        for a_type, (_, _, d_types) in _SHAPES.items():
             for d_type in d_types:
-                registers = {"accumulator": [_REGISTERS[d_type][-1]] * 8, "a": a, "d_type": d_type}
-                yield plain | registers | {"a_type": a_type, "b_type": b_types[0], "accumulate": "bool"}
-        yield {"accumulator": ["float32"] * 4, "a": a, "a_type": WGMMATypes.bf16, "b_type": None}
+                example = {"accumulator": [_REGISTERS[d_type][-1]] * 8, "a": a, "a_type": a_type, "d_type": d_type}
+                yield plain | example | {"accumulate": "bool"}
+                if a_type is not WGMMATypes.b1:
+                    yield plain | example | {"metadata": "uint32", "b_type": None}
+        yield {"accumulator": ["float32"] * 4, "a": a, "a_type": WGMMATypes.bf16, "b_type": WGMMATypes.bf16}
+    for a_type, d_type, dtype in (
+        (WGMMATypes.f16, WGMMATypes.f32, "float32"),
+        (WGMMATypes.s8, WGMMATypes.s32, "int32"),
+    ):
+        fixed = {"a": ["uint64"], "a_type": a_type, "b_type": None, "d_type": d_type}
+        yield from (plain | fixed | {"accumulator": [dtype] * (n // 2)} for n in range(8, 257, 8))
 
 
 @op(needs=_HOPPER, examples=_examples)
@@ -67,6 +77,7 @@ def wgmma(
     a: Values,
     b: B64,
     accumulate: Bool | None = None,
+    metadata: B32 | None = None,
     *,
     a_type: WGMMATypes,
     b_type: WGMMATypes | None = None,
@@ -77,11 +88,13 @@ def wgmma(
     b_scale: WGMMAScaleIn = WGMMAScaleIn.one,
     d_scale: WGMMAScaleOut = WGMMAScaleOut.one,
     overflow: MMAIntOverflow = MMAIntOverflow.wrapped,
+    selector: Literal[0, 1] = 0,
 ) -> Ptx:
     """Start `accumulator += A @ B` for 64 rows. `a` is `[descriptor]` or four registers, and `b` a descriptor.
 
     The default layouts are the K-major ones, and B's type defaults to A's. A false `accumulate` at run time,
-    like `d_scale` zero at compile time, overwrites the accumulator.
+    like `d_scale` zero at compile time, overwrites the accumulator. With `metadata`, A is sparse and K doubles,
+    and `selector` says which pair of each four threads holds it.
     """
     require_one_of("a_type", a_type, _SHAPES)
     k, b_types, d_types = _SHAPES[a_type]
@@ -90,10 +103,14 @@ def wgmma(
     require_one_of("d_type", d_type, d_types, f"with a_type {a_type}")
     if accumulate is not None:
         require_one_of("d_scale", d_scale, (WGMMAScaleOut.one,), "when accumulate is given")
-    if a_type not in _INT8:
-        require_one_of("overflow", overflow, (MMAIntOverflow.wrapped,), f"with a_type {a_type}")
+    sparse = metadata is not None
+    if a_type is WGMMATypes.b1:
+        require_absent("with a_type b1", metadata=metadata)
+    if not sparse or k == 32:
+        require_one_of("selector", selector, (0,), "without metadata, or with 8-bit types")
 
-    operands = [f"{accumulator}", _a_operand(a, a_layout), f"{b}", f"{accumulate or d_scale.value}"]
+    operands = [f"{accumulator}", _a_operand(a, a_layout), f"{b}"]
+    operands += [*[f"{metadata}, {selector}"] * sparse, f"{accumulate or d_scale.value}"]
     if d_type is not WGMMATypes.s32:
         operands += [f"{a_scale.value}", f"{b_scale.value}"]
     elif WGMMAScaleIn.neg in (a_scale, b_scale):
@@ -104,11 +121,9 @@ def wgmma(
     elif any(transposes):
         raise InvalidArgumentError(f"{a_type} operands must be K-major: a_layout row and b_layout col")
 
-    saturate = ".satfinite" * (overflow is MMAIntOverflow.satfinite)
+    shape = f"m64n{_width(accumulator, d_type)}k{2 * k if sparse else k}{overflow_qualifier(overflow, a_type.name)}"
     types = f"{d_type.name}.{a_type.name}.{b_type.name}{'.and.popc' * (a_type is WGMMATypes.b1)}"
-    return Ptx(
-        f"wgmma.mma_async.sync.aligned.m64n{_width(accumulator, d_type)}k{k}{saturate}.{types} {', '.join(operands)};"
-    )
+    return Ptx(f"wgmma.mma_async{'.sp' * sparse}.sync.aligned.{shape}.{types} {', '.join(operands)};")
 
 
 @op(needs=_HOPPER, examples=lambda: [{}, {"registers": ["float32"] * 4}])
