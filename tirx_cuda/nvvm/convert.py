@@ -219,12 +219,10 @@ def cvt_pair(
     require_one_of("dtype", dtype, partners + get_args(Scale) * (given == "bf16"), f"from {source}")
     mode = spell_rounding(rounding, ("rz", "rp") if result == "ue8m0" else ("rn",), f"a pair of {dtype}")
     flags = _clamps(result, relu, saturation) + ("scaled::n2::ue8m0",) * bool(scale)
-    if given == "ue8m0":
-        allowed: tuple[str, ...] = ()
-    else:
-        allowed = ("relu",) if result == "f16" else flags if result == "bf16" else ("relu", "satfinite")
     for qualifier in flags:
-        if qualifier not in allowed:
+        widens = given in _NARROW and (result == "bf16" or qualifier == "relu")
+        narrows = given in _HALVES and qualifier in ("relu", "satfinite")
+        if not widens and not narrows:
             raise InvalidArgumentError(f"there is no .{qualifier} from {source} to {dtype}. Leave it out")
     on_ada = "f16" in types and any(type_ in _FLOAT8 for type_ in types)
     instruction = Instruction("cvt", mode, flags, (f"{result}x2", f"{given}x2"))

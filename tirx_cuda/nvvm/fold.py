@@ -45,4 +45,6 @@ def _is_constant(argument: Any) -> bool:
         return argument.op == tvm.ir.Op.get("tirx.reinterpret") and _is_constant(argument.args[0])
     if isinstance(argument, tvm.tirx.Broadcast):
         return _is_constant(argument.value)
-    return isinstance(argument, tvm.tirx.IntImm | tvm.tirx.FloatImm | tvm.ir.StringImm)
+    if isinstance(argument, tvm.tirx.FloatImm):
+        return bool(argument.ty.dtype.bits >= 16)  # CUDA's headers decide how a narrower literal is rounded
+    return isinstance(argument, tvm.tirx.IntImm | tvm.ir.StringImm)
