@@ -111,7 +111,7 @@ def _examples() -> Iterator[Example]:
     yield {"value": "float16x2", "kind": AtomicBinOp.fadd, "cache_policy": "uint64"}
 
 
-@op(examples=_examples)
+@op(once=True, examples=_examples)
 def atomic(
     address: Address,
     value: Value,
@@ -145,7 +145,7 @@ def atomic(
     )
 
 
-@op(examples=lambda: [{"expected": dtype, "value": dtype} for dtype in ("uint16", "float32", "int64")])
+@op(once=True, examples=lambda: [{"expected": dtype, "value": dtype} for dtype in ("uint16", "float32", "int64")])
 def atomic_cas(
     address: Address,
     expected: Value,

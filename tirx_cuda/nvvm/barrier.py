@@ -30,7 +30,7 @@ def barrier_arrive(id: B32, threads: B32, *, aligned: bool = True) -> Ptx:
     return Ptx(f"{_opcode(aligned)}.arrive {_operands(id, threads)};")
 
 
-@op(examples=lambda: [{}, {"threads": "int32"}])
+@op(once=True, examples=lambda: [{}, {"threads": "int32"}])
 def barrier_reduce(
     id: B32, predicate: Bool, threads: B32 | None = None, *, kind: BarrierReduction, aligned: bool = True
 ) -> Ptx:

@@ -86,7 +86,7 @@ def mbarrier_arrive_expect_tx(
     )
 
 
-@op(needs=since(80))
+@op(needs=since(80), once=True)
 def mbarrier_arrive_no_complete(barrier: Shared, count: B32, *, drop: bool = False) -> Ptx:
     """Arrive `count` times, which must not complete the phase, and give its state."""
     require_range(count, 1, MAX_COUNT)

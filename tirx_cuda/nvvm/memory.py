@@ -143,7 +143,7 @@ def load(
     )
 
 
-@op()
+@op(once=True)
 def load_value(
     address: Address,
     *,

@@ -135,7 +135,11 @@ def mma_sync(
 
 
 # The scale types of each kind, with the numbers of scales that a row may have.
-_SCALES = {"mxf8f6f4": {"ue8m0": (1,)}, "mxf4": {"ue8m0": (2,)}, "mxf4nvf4": {"ue8m0": (2, 4), "ue4m3": (4,)}}
+_SCALES: dict[str, dict[str, tuple[int, ...]]] = {
+    "mxf8f6f4": {"ue8m0": (1,)},
+    "mxf4": {"ue8m0": (2,)},
+    "mxf4nvf4": {"ue8m0": (2, 4), "ue4m3": (4,)},
+}
 
 
 def _block_scaled_examples() -> Iterator[Example]:

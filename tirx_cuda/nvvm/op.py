@@ -17,12 +17,13 @@ import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import tvm
 from tvm.backend.cuda.op import cuda_func_call
 from tvm.ir.op import register_op_attr
 from tvm.tirx.expr import CallEffectKind
+from tvm.tirx.op import tvm_tuple
 
 from ..errors import InvalidArgumentError, TargetError
 from . import archs, asm
@@ -67,6 +68,7 @@ class Op:
     needs: archs.Archs
     pure: bool
     examples: Callable[[], Iterable[Example]]
+    once: bool = False
 
     @property
     def name(self) -> str:
@@ -110,10 +112,12 @@ class Op:
                 attrs = value
             elif value is not self.signature.parameters[name].default:
                 literals.append(self.modifiers[name].encode(value))
+        if attrs is not None:  # TVMScript prints such a call in a general form, from which a Tuple does not parse
+            operands = [tvm_tuple(*each.fields) if isinstance(each, tvm.ir.Tuple) else each for each in operands]
         return tvm.ir.Call(PREFIX + self.name, operands + literals, attrs=attrs, ret_ty=use.ptx.result or "void")
 
     def parse(self, call: Any) -> Use:
-        args = [arg.value if isinstance(arg, tvm.ir.StringImm) else arg for arg in call.args]
+        args = [_unpacked(arg) for arg in call.args]
         attrs = {name: call.attrs for name, modifier in self.modifiers.items() if modifier.is_attrs}
         with self._naming_errors():
             return self._check(*self._bind(args, attrs))
@@ -175,6 +179,19 @@ class Op:
             raise InvalidArgumentError(f"T.nvvm.{self.name}: {error}") from None
 
 
+def _refuse_off_device(call: Any) -> NoReturn:
+    raise TargetError(
+        f"T.nvvm.{call.op.name.removeprefix(PREFIX)} runs only in a CUDA kernel. "
+        "Build for a CUDA target, and call it after T.device_entry() or inside loops that are bound to threads."
+    )
+
+
+def _unpacked(arg: Any) -> Any:
+    if isinstance(arg, tvm.ir.Call) and getattr(arg.op, "name", "") == "tirx.tvm_tuple":
+        return tvm.ir.Tuple(arg.args)
+    return arg.value if isinstance(arg, tvm.ir.StringImm) else arg
+
+
 def _alternatives(annotation: Any) -> tuple[Any, ...]:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
     return typing.get_args(annotation) if is_union else (annotation,)
@@ -184,21 +201,24 @@ def op(
     *,
     needs: archs.Archs = archs.ALL,
     pure: bool = False,
+    once: bool = False,
     examples: Callable[[], Iterable[Example]] = lambda: [{}],
 ) -> Callable[[Callable[..., Ptx]], Op]:
     """Register the function as `T.nvvm.<its name>`.
 
-    A pure op depends on its operands alone, so compilers may move, merge and drop it.
+    A pure op depends on its operands alone, so compilers may move, merge and drop it. `once` marks an op that
+    gives a value and must run exactly once, which `verify` then keeps out of larger expressions.
     `examples` feeds the assembler sweep, which fills in the required operands whose kind has a type, and tries
     every choice of the modifiers that an example leaves out.
     """
 
     def register(body: Callable[..., Ptx]) -> Op:
-        declared = OPS[body.__name__] = Op(body, needs, pure, examples)
+        declared = OPS[body.__name__] = Op(body, needs, pure, examples, once)
         name = PREFIX + declared.name
         register_op_attr(name, "TCallEffectKind", (CallEffectKind.Pure if pure else CallEffectKind.Opaque).value)
         register_op_attr(name, "TScriptPrinterName", f"nvvm.{declared.name}", level=20)
         tvm.tirx.op.register_intrin_lowering(name, target="cuda", f=declared.lower)
+        tvm.tirx.op.register_intrin_lowering(name, target="default", f=_refuse_off_device)
         return declared
 
     return register

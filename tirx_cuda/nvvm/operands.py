@@ -121,6 +121,10 @@ class Kind:
             )
         if self.access != "read" and not isinstance(operand, tvm.ir.TensorLoad):
             raise InvalidArgumentError(f"{name} is written, so it must be a local scalar or an element of a buffer")
+        if dtype == POINTER and self.access != "read":
+            raise InvalidArgumentError(f"{name} is written, so it cannot be a pointer. Use a uint64.")
+        if dtype != POINTER and _bits(dtype) > 64:
+            raise InvalidArgumentError(f"the type of {name} is {dtype}, but a register holds at most 64 bits")
         constant = int(operand.value) if isinstance(operand, tvm.tirx.IntImm) else None
         memory = _memory_of(operand) if dtype == POINTER else None
         bound = _register(register, dtype, constant, self.access, self.shared, memory)

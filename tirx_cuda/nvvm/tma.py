@@ -75,7 +75,9 @@ def _prefetch_examples() -> Iterator[Example]:
 
 @op(
     needs=since(90),
-    examples=lambda: [example | cast for cast in ({}, {"multicast": "uint16"}) for example in _prefetch_examples()],
+    examples=lambda: [
+        {**example, **cast} for cast in ({}, {"multicast": "uint16"}) for example in _prefetch_examples()
+    ],
 )
 def tma_load(
     destination: Shared,

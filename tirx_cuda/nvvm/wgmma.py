@@ -37,7 +37,7 @@ def _width(accumulator: Registers, d_type: WGMMATypes) -> int:
 
 
 def _a_operand(a: Registers, a_layout: MMALayout) -> str:
-    if (len(a), a[0].bits) == (1, 64):
+    if len(a) == 1 and a.dtype in ("uint64", "int64"):
         return f"{a[0]}"
     if (len(a), a[0].bits) != (4, 32):
         raise InvalidArgumentError(
