@@ -59,7 +59,7 @@ class Decoder:
         self.members: Callable[[Registers, Lanes], int] | None = None
         self.meeting: str | None = None
         self.successor: Label | None = None
-        self.copies: tuple[int, int] | None = None
+        self.copies: tuple[list[int], list[int]] | None = None
 
     def decode(self) -> Run:
         words = self.modifiers
@@ -106,6 +106,9 @@ class Decoder:
         if not (found := self.match(r"m(\d+)n(\d+)k(\d+)")):
             raise PTXError("it needs a shape such as .m16n8k16")
         return int(found[1]), int(found[2]), int(found[3])
+
+    def cta_group(self) -> int:
+        return int((self.take("cta_group::1", "cta_group::2") or "1")[-1])
 
     def space(self) -> str:
         return _SPACES.get(self.take(*_SPACES) or "", "generic")
@@ -236,6 +239,13 @@ class Decoder:
             return Pointer(space, lambda registers: (registers[slot].astype(np.uint32, copy=False) + wrapped) + wide)
         addend = np.int64(start + offset)
         return Pointer(space, lambda registers: registers[slot].view(np.int64) + addend)
+
+    def tensor_address(self) -> Reader:
+        """Reads the next operand, an address in tensor memory."""
+        operand = self.next()
+        if not isinstance(operand, Address):
+            raise PTXError("it needs an address in brackets where it has another operand")
+        return self.source("b32", operand.base)
 
     def converge(self, mask: Reader | None = None) -> None:
         """Makes the lanes in `mask`, or all, run the instruction together."""

@@ -17,6 +17,7 @@ from .threads import Cluster, Path, Warp
 
 _TURNS = (16, 64, 256, 1024)  # each warp draws how many instructions it runs at a time, so some get far ahead
 _MOST_IDLE_POLLS = 4096  # of a loop that counts its tries while nothing else happens
+_SURE_CANCELS = 2  # enough for a ring of two accumulators to wrap
 _ROUNDS_TO_CONFIRM = 2000  # how long a suspected read waits for the write that would make it a race
 
 
@@ -36,6 +37,7 @@ class Machine:
         self._suspected: SimulationError | None = None
         self._rounds_left = _ROUNDS_TO_CONFIRM
         self._idle = _IdlePolls(-1)
+        self._waiting = deque[int]()  # clusters that have not started
 
     def new_agent(self, facet: int) -> int:
         self._agents += FACETS
@@ -44,6 +46,14 @@ class Machine:
     def suspect(self, error: SimulationError) -> None:
         """Holds back the report of a read of unwritten memory: if the write is only late, a race says more."""
         self._suspected = self._suspected or error
+
+    def cancel_cluster(self, earlier: int) -> int | None:
+        """Takes a cluster that has not started, for one that has taken `earlier` already.
+
+        The chip refuses only when none is left. Here one cluster would then do all the work, so the seed refuses too.
+        """
+        granted = self._waiting and (earlier < _SURE_CANCELS or self._random.random() < 0.5)
+        return self._waiting.popleft() if granted else None
 
     def run(self, clusters: Sequence[int], progress: Callable[[int, int], None] | None) -> None:
         try:
@@ -57,7 +67,7 @@ class Machine:
 
     def _run(self, clusters: Sequence[int], progress: Callable[[int, int], None] | None) -> None:
         """Runs one cluster at a time, and more only while those that run poll global memory."""
-        waiting, done = deque(clusters), 0
+        waiting = self._waiting = deque(clusters)
         while (waiting or self._clusters) and self._rounds_left:
             self._rounds_left -= self._suspected is not None
             if not self._clusters:
@@ -68,9 +78,8 @@ class Machine:
                 while self.in_flight:
                     self._land_one()
                 self._finish(cluster)
-                done += 1
                 if progress is not None:
-                    progress(done, len(clusters))
+                    progress(len(clusters) - len(waiting) - len(self._clusters), len(clusters))
 
     def _start(self, index: int) -> None:
         cluster = Cluster(self, index)
@@ -83,6 +92,7 @@ class Machine:
             # The CTA is part of reference cycles, so its memory would otherwise wait for the collector.
             cta.shared.memory.shadow = None
             cta.units.clear()
+            cta.exit_checks.clear()
             for warp in cta.warps:
                 del self._turns[warp]
                 warp.registers.clear()

@@ -5,13 +5,17 @@ from functools import cache, lru_cache
 import numpy as np
 
 from .. import numerics
+from .errors import TrapError
 from .lanes import Array
-from .tensor_map import swizzled
+from .memory import Span
+from .tensor_map import Swizzle
+from .threads import CTA
 
 ELEMENT_BITS = {
     "f64": 64, "tf32": 32, "f16": 16, "bf16": 16, "e4m3": 8, "e5m2": 8, "s8": 8, "u8": 8, "s4": 4, "u4": 4, "b1": 1,
+    "e3m2": 8, "e2m3": 8, "e2m1": 4,
 }  # fmt: skip
-ACCUMULATORS = {"f16": np.dtype("f2"), "f32": np.dtype("f4"), "f64": np.dtype("f8"), "s32": np.dtype("i4")}
+ACCUMULATORS = {name: np.dtype(code) for name, code in {"f16": "f2", "f32": "f4", "f64": "f8", "s32": "i4"}.items()}
 
 
 def element_values(element: str, data: Array) -> Array:
@@ -20,7 +24,7 @@ def element_values(element: str, data: Array) -> Array:
         return data.view(np.float64)
     if element == "tf32":
         return numerics.TF32.decode(data.view(np.uint32))
-    codes = data.view(np.uint16 if ELEMENT_BITS[element] == 16 else np.uint8)
+    codes: Array = data.view(np.uint16 if ELEMENT_BITS[element] == 16 else np.uint8)
     return _value_table(element).take(codes, axis=0).reshape(*data.shape[:-1], -1)
 
 
@@ -28,10 +32,49 @@ def element_values(element: str, data: Array) -> Array:
 def _value_table(element: str) -> Array:
     """For each byte, or each 16 bits, the values that it holds."""
     bits = ELEMENT_BITS[element]
+    codes: Array = np.arange(1 << bits)
+    if bits < 8:
+        codes = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
     if fmt := numerics.FORMATS.get(element):
-        return fmt.decode(np.arange(1 << bits).astype(fmt.storage))
-    codes = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
-    return (codes - (codes >> bits - 1 << bits) * (element[0] == "s")).astype(np.float64)
+        return fmt.decode(codes.astype(fmt.storage))
+    return np.asarray(codes - (codes >> bits - 1 << bits) * (element[0] == "s"), np.float64)
+
+
+def container_values(element: str, data: Array) -> Array:
+    """As `element_values`, where each element has a byte to itself. An e2m1 lies in its middle."""
+    return element_values(element, data >> 2)[..., ::2] if element == "e2m1" else element_values(element, data)
+
+
+def unpack_padded(element: str, units: Array) -> Array:
+    """Spreads the 16 elements at the start of each 16 bytes over those bytes, as `container_values` takes them."""
+    width = numerics.FORMATS[element].width
+    bits = np.unpackbits(units.reshape(-1, 16)[:, : 2 * width], axis=1, bitorder="little").reshape(-1, width)
+    weights = (1 << np.arange(width) + (2 if width == 4 else 0)).astype(np.uint8)
+    return np.asarray(bits.dot(weights)).reshape(units.shape)
+
+
+def scaled(values: Array, scale_type: str, scales: Array) -> Array:
+    """Multiplies equal blocks of each row by that row's scale bytes."""
+    factors = numerics.UE8M0.decode(scales) if scale_type == "ue8m0" else element_values("e4m3", scales & 0x7F)
+    return np.asarray(values.reshape(*scales.shape, -1) * factors[..., None]).reshape(values.shape)
+
+
+def expand_sparse(values: Array, element: str, metadata: Array, selector: int) -> Array:
+    """The 16 dense rows of a warp's sparse A, from its kept half and the metadata word of each lane."""
+    width = max(ELEMENT_BITS[element], 8) // ELEMENT_BITS[element]  # 4-bit elements are kept in pairs
+    kept = values.reshape(16, -1, width).repeat(2 if element == "tf32" else 1, axis=1)  # a tf32 has two indices
+    threads = kept.shape[1] // 8
+    if (selector + 1) * threads > 4:
+        raise TrapError(f"The sparsity selector is {selector}, but must be below {4 // threads} for this shape.")
+    words = metadata.reshape(8, 4)[:, selector * threads :][:, :threads]
+    indices = words[..., None] >> np.arange(0, 32, 2) & 3
+    if ELEMENT_BITS[element] >= 16:  # a word has 8 indices of row g, then 8 of row g + 8
+        indices = indices.reshape(8, threads, 2, 8).transpose(2, 0, 1, 3).reshape(16, -1)
+    else:  # words alternate between the two rows
+        indices = indices.reshape(8, -1, 2, 16).transpose(2, 0, 1, 3).reshape(16, -1)
+    dense = np.zeros((16, 2 * kept.shape[1], width))
+    dense[np.arange(16)[:, None], np.arange(kept.shape[1]) // 2 * 4 + indices] = kept
+    return dense[:, :: 2 if element == "tf32" else 1].reshape(16, -1)
 
 
 def accumulate(product: Array, addend: Array | None, accumulator: str, *, satfinite: bool = False) -> Array:
@@ -68,19 +111,21 @@ def accumulator_registers(matrix: Array) -> Array:
 
 
 @lru_cache(maxsize=1024)
-def canonical_units(
-    start: int, leading: int, stride: int, swizzle: int, base_offset: int, major: str, lines: int, units: int
-) -> Array:
+def _canonical_units(descriptor: int, swizzle: Swizzle, transposed: bool, lines: int, units: int) -> Array:
     """The addresses of the 16-byte units of a matrix in one of PTX's canonical layouts, line by line.
 
-    A line is what is contiguous: a row of K if `major` is "K", and else all of M or N at one k.
-    `leading` and `stride` are the descriptor's byte offsets, and `swizzle` is in bytes, or 0.
+    A line is what is contiguous: a row of K, or if `transposed`, all of M or N at one k.
     """
-    line, unit, pitch = np.arange(lines)[:, None], np.arange(units), swizzle or 16
-    if major == "K":
-        offsets = line % 8 * pitch + line // 8 * stride + unit * (16 if swizzle else leading)
-    else:
-        along, across = (leading, stride) if swizzle else (stride, leading)
-        offsets = line % 8 * pitch + line // 8 * across + unit * 16 % pitch + unit * 16 // pitch * along
-    shift = base_offset << 7
-    return swizzled(start + offsets.ravel() - shift, swizzle) + shift
+    start, leading, stride = (16 * (descriptor >> shift & 0x3FFF) for shift in (0, 16, 32))
+    along, across = (stride, leading) if transposed and not swizzle.span else (leading, stride)
+    pitch, height = swizzle.span or 16, 128 // swizzle.atom
+    line, byte = np.arange(lines)[:, None], 16 * np.arange(units)
+    offsets = line % height * pitch + line // height * across + byte % pitch + byte // pitch * along
+    base_offset = (descriptor >> 49 & 7) << 7
+    return swizzle.apply(start + offsets.ravel() - base_offset) + base_offset
+
+
+def shared_operand(cta: CTA, descriptor: int, swizzle: Swizzle, transposed: bool, lines: int, size: int) -> Span:
+    """The span of a matrix with `lines` lines of `size` bytes."""
+    units = _canonical_units(descriptor, swizzle, transposed, lines, size // 16)
+    return cta.shared.span(units + cta.shared.origin, 16)

@@ -158,7 +158,7 @@ class GlobalMemory:
         """Gives arrays that overlap one memory, which is the caller's own: nothing is copied."""
         low = min(byte_bounds(array)[0] for _, array in arrays) // 16 * 16
         size = -(-(max(byte_bounds(array)[1] for _, array in arrays) - low) // 16) * 16
-        data = np.frombuffer((ctypes.c_uint8 * size).from_address(low), np.uint8)
+        data = np.frombuffer(memoryview((ctypes.c_uint8 * size).from_address(low)), np.uint8)
         memory = Memory(data, self._shadow(size) if any(array.flags.writeable for _, array in arrays) else None)
         for name, array in arrays:
             number = FIRST_GLOBAL_WINDOW + len(self.windows)
@@ -186,7 +186,7 @@ def _overlapping(arrays: Sequence[tuple[str, Array]]) -> list[list[tuple[str, Ar
 
 
 def _gaps(array: Array) -> tuple[tuple[int, int], ...]:
-    gaps, used = [], array.itemsize
+    gaps, used = list[tuple[int, int]](), array.itemsize
     for pitch, extent in sorted((abs(s), n) for s, n in zip(array.strides, array.shape, strict=True) if s and n > 1):
         if pitch < used:  # the elements overlap or interleave, so only the extent bounds the view
             return ()

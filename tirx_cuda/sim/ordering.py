@@ -22,6 +22,8 @@ PROXY_FENCED = {"shared": 2, "global": 3}  # how many of its writes a fence.prox
 INIT_FENCED = 4  # how many a fence.mbarrier_init has covered
 RELEASED = {"cta": 5, "cluster": 6, "gpu": 7, "sys": 7}  # how many a releasing fence of each scope has covered
 VISITED = 8  # its latest access to the shared memory of another CTA
+TENSOR_ISSUED = 9  # how many tcgen05 products, copies and commits it has issued
+TENSOR_DONE = 10  # how many of those are over
 COMPLETION = 15  # barrier phases and asynchronous operations
 
 EARLIER_KERNELS = COMPLETION  # the agent that griddepcontrol.wait waits for

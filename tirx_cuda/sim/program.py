@@ -47,7 +47,7 @@ class Instruction:
     successor: Label | None = None
     touches: frozenset[int] = frozenset()  # the slots that it reads or writes
     writes: frozenset[int] = frozenset()
-    copies: tuple[int, int] | None = None  # a plain move: the slots of its destination and its source
+    copies: tuple[list[int], list[int]] | None = None  # a move between registers: its destinations and sources
     rank: int = 0  # in an order that puts a join of the control flow after its branches
 
     def __str__(self) -> str:

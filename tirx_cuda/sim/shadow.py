@@ -90,6 +90,10 @@ class Shadow:
             self._cells[cells] = self._parts[parts[0]]
         return finding
 
+    def forget(self, offsets: Array) -> None:
+        """Makes the 16 bytes at each offset of a small memory untouched again."""
+        self._cells[offsets >> 4] = _UNTOUCHED
+
     def _update(
         self, table: Array, index: Array, before: list[_History], distinct: list[_History], offsets: Array,
         access: Access, clock: Knowledge, changed: Callable[[], Array] | None,
@@ -100,7 +104,7 @@ class Shadow:
             if kind and (finding is None or finding.kind == "unwritten"):
                 hits = np.flatnonzero(table[index] == history)
                 if changed and earlier and earlier is history.write and _may_repeat(earlier, access):
-                    hits = hits[changed().reshape(len(index), -1).any(axis=1)[hits]]
+                    hits = hits[changed().reshape(len(index), -1)[hits].any(axis=1)]
                 if len(hits):
                     finding = Finding(kind, int(offsets[hits[0]]), earlier)
         if len(distinct) == 1 or (access.writes and not access.scope):
@@ -140,7 +144,9 @@ class Shadow:
         if history.write is not None:
             if history.write.makes_mbarrier:
                 return "mbarrier", history.write
-            rivals.append(history.write)  # last, since only a clash with it can be a harmless repeat
+            # A write that has been read is over, so the async proxy may replace it with no fence. Triton does.
+            if not (access.async_proxy and access.writes and history.reads):
+                rivals.append(history.write)  # last, since only a clash with it can be a harmless repeat
         elif not (self.initialized or rivals or access.writes):
             return "unwritten", None
         for earlier in rivals:

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import struct
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
@@ -11,23 +10,50 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import InvalidArgumentError
-from .errors import AddressError, UnsupportedError
+from .errors import AddressError, TrapError, UnsupportedError
 from .lanes import TYPE_BITS, Array
 
 TENSOR_MAP_BYTES = 128
-# By CUtensorMapDataType.
-_ELEMENTS = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16", "f32", "tf32", "tf32")
+MAGIC = b"tmap"
+# The chip's layout is not public, so this one is the simulator's own. The fields are those of tensormap.replace.
+FIELDS = np.dtype({
+    "names": [
+        "magic", "global_address", "global_dim", "global_stride", "box_dim", "element_stride",
+        "rank", "elemtype", "interleave_layout", "swizzle_mode", "swizzle_atomicity", "fill_mode",
+    ],
+    "formats": ["S4", "u8", "5u8", "5u8", "5u2", "5u1", *["u1"] * 6],
+    "itemsize": TENSOR_MAP_BYTES,
+})  # fmt: skip
+
+# For 16 packed elements: their bytes in global and in shared memory.
+_PACKED = {"b4x16": (8, 8), "b4x16_p64": (8, 16), "b6x16_p32": (12, 16)}
+_INTEGERS = ("u8", "u16", "u32", "s32", "u64", "s64")
+_BY_ELEMTYPE = (*_INTEGERS, "f16", "f32", "f32", "f64", "bf16", "tf32", "tf32", *_PACKED)
+_BY_DRIVER_TYPE = (*_INTEGERS, "f16", "f32", "f64", "bf16", "f32", "tf32", "tf32", *_PACKED)
 # The driver has no signed or floating-point types of 8 bits, and no int16: those move as unsigned.
-_ELEMENT_TYPES: dict[str | int, str] = {
+_BY_NAME = {
     "uint8": "u8", "int8": "u8", "float8_e4m3fn": "u8", "float8_e5m2": "u8", "float8_e8m0fnu": "u8",
     "uint16": "u16", "int16": "u16", "uint32": "u32", "int32": "s32", "uint64": "u64", "int64": "s64",
     "float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", "tfloat32": "tf32",
+    "float4_e2m1fn": "b4x16_p64", "float6_e2m3fn": "b6x16_p32", "float6_e3m2fn": "b6x16_p32",
 }  # fmt: skip
-_ELEMENT_TYPES.update(enumerate(_ELEMENTS))
-_SWIZZLE_BYTES = (0, 32, 64, 128)
-_MAGIC = b"tensormp"
-# The chip's layout is not public, so this one is the simulator's own.
-_FORMAT = struct.Struct("<8sQ4s3B5Q4Q5H5B")
+_FLOATS = ("f16", "bf16", "tf32", "f32", "f64")
+
+
+class Swizzle(NamedTuple):
+    """Pieces of `atom` bytes change places within `span` bytes, by the index of their 128-byte line."""
+
+    span: int = 0  # 0: no swizzle
+    atom: int = 16
+
+    def apply(self, addresses: Array) -> Array:
+        if not self.span:
+            return addresses
+        return addresses ^ (addresses >> 8 - self.atom.bit_length() & self.span - self.atom)
+
+
+def _bytes_of_16(element: str) -> tuple[int, int]:
+    return _PACKED.get(element) or (2 * TYPE_BITS[element], 2 * TYPE_BITS[element])
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,33 +85,42 @@ class TensorMap:
 
     def __post_init__(self) -> None:
         _require(isinstance(self.array, np.ndarray), "array", type(self.array), "a NumPy array")
-        _require(self.dtype in _ELEMENT_TYPES, "dtype", self.dtype, f"one of {', '.join(map(str, _ELEMENT_TYPES))}")
-        rank, element = len(self.dims), _ELEMENT_TYPES[self.dtype]
-        _require(1 <= rank <= 5, "rank", rank, "from 1 to 5")
-        _require(self.array.ctypes.data % 16 == 0, "address", hex(self.array.ctypes.data), "a multiple of 16")
-        _require_each("dims", self.dims, rank, range(1, 2**32 + 1), "from 1 to 2^32")
-        _require_each("strides", self.strides, rank - 1, range(0, 2**40, 16), "multiples of 16 below 2^40")
-        _require_each("box", self.box, rank, range(1, 257), "from 1 to 256")
-        _require_each("element_strides", self._steps(), rank, range(1, 9), "from 1 to 8")
+        known = self.dtype in _BY_NAME or self.dtype in range(len(_BY_DRIVER_TYPE))
+        _require(known, "dtype", self.dtype, f"a CUtensorMapDataType or one of {', '.join(_BY_NAME)}")
         _require(self.interleave in range(3), "interleave", self.interleave, "0, 1 or 2")
         _require(self.swizzle in range(7), "swizzle", self.swizzle, "from 0 to 6")
-        _require(self.oob_fill in range(1 + ("f" in element)), "oob_fill", self.oob_fill, "0, or 1 for floats")
-        if self.interleave or self.swizzle >= len(_SWIZZLE_BYTES):
-            raise UnsupportedError("The simulator models tensor maps with `interleave` 0 and `swizzle` 0 to 3 only.")
-        row, span = self.box[0] * TYPE_BITS[element] // 8, _SWIZZLE_BYTES[self.swizzle]
-        _require(row % 16 == 0, "innermost box extent", f"{row} bytes", "a multiple of 16 bytes")
-        _require(row <= (span or row), "innermost box extent", f"{row} bytes", f"at most the swizzle's {span} bytes")
+        _require(self.oob_fill in range(2), "oob_fill", self.oob_fill, "0 or 1")
+        _check_supported(self.interleave, self._swizzle()[1])
+        self._tensor(self.array.ctypes.data).check()
 
-    def _steps(self) -> Sequence[int]:
-        return [1] * len(self.dims) if self.element_strides is None else self.element_strides
+    def _swizzle(self) -> tuple[int, int]:
+        return min(self.swizzle, 3), max(self.swizzle - 3, 0)
+
+    def _tensor(self, address: int) -> "Tensor":
+        element = _BY_NAME[self.dtype] if isinstance(self.dtype, str) else _BY_DRIVER_TYPE[self.dtype]
+        steps = [1] * len(self.dims) if self.element_strides is None else self.element_strides
+        lists = map(tuple, (self.dims, self.strides, self.box, steps))
+        return Tensor(address, element, _swizzle(*self._swizzle()), bool(self.oob_fill), *lists)
 
     def encode(self, address: int) -> bytes:
         """The map's bytes in the simulator, where the array lies at `address`."""
-        lists = ((self.dims, 5), (self.strides, 4), (self.box, 5), (self._steps(), 5))
-        padded = [value for values, length in lists for value in (*values, *[0] * length)[:length]]
-        element = _ELEMENT_TYPES[self.dtype].encode()
-        packed = _FORMAT.pack(_MAGIC, address, element, len(self.dims), self.swizzle, self.oob_fill, *padded)
-        return packed.ljust(TENSOR_MAP_BYTES, b"\0")
+        tensor = self._tensor(address)
+        lists = [(*values, *[0] * 5)[:5] for values in (tensor.dims, tensor.strides, tensor.box, tensor.steps)]
+        options = len(self.dims) - 1, _BY_ELEMTYPE.index(tensor.element), 0, *self._swizzle(), self.oob_fill
+        record = np.zeros((), FIELDS)
+        record[()] = (MAGIC, address, *lists, *options)
+        return record.tobytes()
+
+
+def _swizzle(mode: int, atomicity: int) -> Swizzle:
+    return Swizzle(mode and 16 << mode, (16, 32, 32, 64)[atomicity])
+
+
+def _check_supported(interleave: int, atomicity: int, mode: int = 0) -> None:
+    if interleave or atomicity == 2 or mode > 3:
+        raise UnsupportedError(
+            "The simulator does not model tensor maps with an interleave, a 96-byte swizzle or the 8-byte flip."
+        )
 
 
 def _require(holds: bool, name: str, value: object, rule: str) -> None:
@@ -99,13 +134,8 @@ def _require_each(name: str, values: Sequence[int], count: int, allowed: range, 
     _require(all(operator.index(value) in allowed for value in values), name, list(values), rule)
 
 
-def swizzled(addresses: Array, span: int) -> Array:
-    """Where shared-memory addresses go when 16-byte units are swizzled within `span` bytes (0: not at all)."""
-    return addresses ^ (addresses >> 3 & span - 16) if span else addresses
-
-
 class Box(NamedTuple):
-    """One copy, in pieces of `unit` bytes, in the order that they have in shared memory before the swizzle."""
+    """One copy, in pieces of `unit` bytes of global memory, in their order in shared memory before the swizzle."""
 
     unit: int
     inside: Array  # whether each piece lies in the tensor
@@ -117,24 +147,49 @@ class Tensor(NamedTuple):
 
     address: int
     element: str
-    swizzle_bytes: int
+    swizzle: Swizzle
     fills_nan: bool
     dims: tuple[int, ...]
     strides: tuple[int, ...]
     box: tuple[int, ...]
     steps: tuple[int, ...]
 
+    @property
+    def payload(self) -> int:
+        """How many of each 16 bytes in shared memory hold data."""
+        packed, padded = _bytes_of_16(self.element)
+        return 16 * packed // padded
+
+    def check(self) -> None:
+        rank, is_padded = len(self.dims), self.payload < 16
+        align = 32 if is_padded else 16
+        _require(1 <= rank <= 5, "rank", rank, "from 1 to 5")
+        _require(self.address % 16 == 0, "address", hex(self.address), "a multiple of 16")
+        _require_each("dims", self.dims, rank, range(1, 2**32 + 1), "from 1 to 2^32")
+        _require_each("strides", self.strides, rank - 1, range(0, 2**40, align), f"multiples of {align} below 2^40")
+        _require_each("box", self.box, rank, range(1, 257), "from 1 to 256")
+        _require_each("element_strides", self.steps, rank, range(1, 9), "from 1 to 8")
+        _require(self.element in _FLOATS or not self.fills_nan, "oob_fill", 1, "0 unless the elements are floats")
+        if self.element in _PACKED:
+            step = 128 if is_padded else 2
+            _require(self.dims[0] % step == 0, "innermost extent", self.dims[0], f"a multiple of {step} for its type")
+        if is_padded:
+            _require(self.box[0] == 128, "innermost box extent", self.box[0], "128 for a padded type")
+        row, span = self.box[0] * _bytes_of_16(self.element)[1] / 16, self.swizzle.span
+        _require(row % 16 == 0, "innermost box extent", f"{row:g} bytes", "a multiple of 16 bytes")
+        _require(row <= (span or row), "innermost box extent", f"{row:g} bytes", f"at most the swizzle's {span} bytes")
+
     def box_at(self, corner: Sequence[int]) -> Box:
-        size = TYPE_BITS[self.element] // 8
-        start, row, width = corner[0] * size, self.box[0] * size, self.dims[0] * size
+        packed = _bytes_of_16(self.element)[0]
+        start, row, width = (extent * packed // 16 for extent in (corner[0], self.box[0], self.dims[0]))
         if len(corner) != len(self.dims):
             raise AddressError(f"The copy gives {len(corner)} coordinates, but its tensor map has {len(self.dims)}.")
-        if start % 16:
-            raise AddressError(f"Misaligned: the box starts {start} bytes into a row, which is no multiple of 16.")
-        if row < self.swizzle_bytes:
+        if corner[0] * packed % (16 * (align := 16 if self.payload == 16 else row)):
+            raise AddressError(f"Misaligned: the box starts {start} bytes into a row, which is no multiple of {align}.")
+        if row * 16 // self.payload < self.swizzle.span:
             raise UnsupportedError(
                 f"The simulator does not model a box whose rows ({row} bytes) are shorter than its swizzle "
-                f"({self.swizzle_bytes} bytes)."
+                f"({self.swizzle.span} bytes)."
             )
         unit = math.gcd(16, width) if start < width < start + row else 16
         offsets = np.arange(start, start + row, unit)
@@ -148,9 +203,14 @@ class Tensor(NamedTuple):
 
 @lru_cache(maxsize=256)
 def decode_tensor(data: bytes) -> Tensor:
-    magic, address, element, rank, swizzle, fill, *lists = _FORMAT.unpack_from(data)
-    if magic != _MAGIC:
+    magic, address, *lists, last, element, interleave, mode, atomicity, fill = np.frombuffer(data, FIELDS).item()
+    if magic != MAGIC:
         raise AddressError("The address of the tensor map holds no tensor map. Pass a `sim.TensorMap` there.")
-    dims, strides, box, steps = (tuple(lists[first : first + rank]) for first in (0, 5, 9, 14))
-    name = element.rstrip(b"\0").decode()
-    return Tensor(address, name, _SWIZZLE_BYTES[swizzle], bool(fill), dims, strides[:-1], box, steps)
+    _check_supported(interleave, atomicity, mode)
+    dims, strides, box, steps = (tuple(values[: last + 1].tolist()) for values in lists)
+    tensor = Tensor(address, _BY_ELEMTYPE[element], _swizzle(mode, atomicity), fill, dims, strides[:-1], box, steps)
+    try:
+        tensor.check()
+    except InvalidArgumentError as error:
+        raise TrapError(str(error)) from None
+    return tensor

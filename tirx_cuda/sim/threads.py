@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 
 from .barriers import MBarrier, Round, WarpBarrier
-from .errors import ExitedCTAError
+from .errors import ExitedCTAError, TrapError
 from .lanes import WARP_SIZE, Lanes, lanes_of
 from .memory import RANK_BITS, SHARED_START, Memory, Window, generic_base
 from .ordering import COMPLETION, READS, WRITES, Clock, acquire_fence, join, relaxed
@@ -40,8 +40,9 @@ class _HasUnits:
         return unit
 
 
-class Cluster:
+class Cluster(_HasUnits):
     def __init__(self, machine: "Machine", index: int) -> None:
+        super().__init__()
         self.index = index
         self.id = coordinates(index, machine.shape.clusters)
         self.barrier = WarpBarrier(machine.new_agent(COMPLETION))
@@ -65,6 +66,7 @@ class CTA(_HasUnits):
         self.spare_registers = 0  # per lane: what setmaxnreg.dec has given back
         self.visitors: dict[int, Access] = {}  # the latest access of each agent that can outlive the CTA
         self.exited: Clock = {}
+        self.exit_checks: list[Callable[[], None]] = []
         self.running = shape.warps
         self.warps = [Warp(self, index) for index in range(shape.warps)]
 
@@ -76,6 +78,13 @@ class CTA(_HasUnits):
         symbols = [replace(symbol, size=symbol.size or dynamic) for symbol in program.symbols["shared"]]
         name = f"the shared memory of {self.name}"
         return Window(name, "shared", memory, origin, origin + SHARED_START, origin + size, cta=self, symbols=symbols)
+
+    def group(self, size: int) -> list["CTA"]:
+        """The CTAs that an instruction with `.cta_group::size` acts on, the even one first."""
+        ctas = self.cluster.ctas[self.rank // size * size :][:size]
+        if len(ctas) < size:
+            raise TrapError(f"`.cta_group::2` needs a pair of CTAs, but {self.name} has no peer in its cluster.")
+        return ctas
 
     def admit(self, access: Access) -> None:
         """Notes an access to this CTA's shared memory that its exit must be ordered after."""
@@ -95,6 +104,8 @@ class CTA(_HasUnits):
             self.cluster.barrier.round.arrived.remove(warp.identity)
         self.cluster.barrier.settle(self.cluster.running, self.cluster.exited)
         if not self.running:
+            for check in self.exit_checks:
+                check()
             for access in self.visitors.values():
                 if self.exited.get(access.agent, 0) < access.time:
                     raise self._outlived(access)

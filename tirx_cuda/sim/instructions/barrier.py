@@ -67,7 +67,8 @@ def named_barrier(d: Decoder) -> Run:
 
             def count_votes() -> None:
                 warp.acquire(current.clock)
-                result = {"popc": sum, "and": all, "or": any}[str(reducer)](current.votes)
+                ayes = sum(current.votes)
+                result = ayes == len(current.votes) if reducer == "and" else ayes
                 write(registers, lanes, uniform(result, 32))
 
             wait.then = count_votes

@@ -82,7 +82,7 @@ def funnel_shift(d: Decoder) -> Run:
 
     def function(a: Array, b: Array, c: Array) -> Array:
         count = np.minimum(c, 32) if clamps else c & 31
-        return b << count | a >> 32 - count if left else b << 32 - count | a >> count
+        return np.asarray(b << count | a >> 32 - count if left else b << 32 - count | a >> count)
 
     return d.compute(function, *[d.need("b32")] * 4)
 
@@ -108,7 +108,7 @@ def extract(d: Decoder) -> Run:
         position, length = position & 255, length & 255
         field: Array = (a >> position).astype(a.dtype)
         spare = (8 * a.itemsize - np.minimum(length, 8 * a.itemsize)).astype(a.dtype)
-        return field << spare >> spare
+        return np.asarray(field << spare >> spare)
 
     return d.compute(function, ptx_type, ptx_type, "u32", "u32")
 

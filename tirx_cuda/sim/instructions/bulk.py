@@ -1,24 +1,21 @@
-"""Bulk copies and reductions, plain and through tensor maps (TMA), and st.async."""
+"""Bulk copies and reductions, st.async, and the two ways in which they complete."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from ... import numerics
 from ..accesses import contiguous, window_at
 from ..asynchronous import Groups, Issue, Queue, Stamp
-from ..decoding import Decoder, Pointer, instruction
-from ..errors import AddressError, PTXError, TrapError
+from ..decoding import Decoder, instruction
+from ..errors import AddressError, TrapError
 from ..lanes import TYPE_BITS, Array, Lanes, dtype_of
 from ..memory import Span
-from ..ordering import COMPLETION, Clock
-from ..program import Reader, Run
-from ..syntax import Address
-from ..tensor_map import TENSOR_MAP_BYTES, Tensor, decode_tensor, swizzled
-from ..threads import Warp
+from ..ordering import COMPLETION
+from ..program import Run
+from ..threads import CTA, Warp
 from .loads import REDUCTIONS, reduction
-from .mbarrier import mbarrier_in, owner, signal
+from .mbarrier import mbarrier_in, multicast, owner, signal
 
 
 class _Stores:
@@ -30,84 +27,74 @@ class _Stores:
         self.groups = Groups()
 
 
-class _Transfer(NamedTuple):
+class Transfer(NamedTuple):
     """One lane's copy."""
 
     fetch: Callable[[Issue, Stamp], Array]  # the rows of the destination
     destination: Span
-    element: str | None = None  # of a reduction
+    size: int  # the bytes that it counts on an mbarrier
+    reducer: str | None = None
+    element: str = "b8"
+    async_proxy: bool = True
+
+    def land(self, issue: Issue, span: Span, read_stamp: Stamp, write_stamp: Stamp) -> None:
+        rows = self.fetch(issue, read_stamp)
+        if self.reducer:
+            dtype, function = dtype_of(self.element), reduction(self.reducer, self.element, span.window.space)
+            rows = function(span.read().view(dtype), rows.view(dtype)).view(np.uint8)
+        issue.write(span, write_stamp, rows, "gpu" if self.reducer else None)
 
 
-def _deliver(issue: Issue, transfer: _Transfer, span: Span, stamp: Stamp, rows: Array, reducer: str | None) -> None:
-    if reducer and transfer.element:
-        dtype, function = dtype_of(transfer.element), reduction(reducer, transfer.element, span.window.space)
-        rows = function(span.read().view(dtype), rows.view(dtype)).view(np.uint8)
-    issue.write(span, stamp, rows, "gpu" if reducer else None)
+def issue_to_shared(warp: Warp, transfer: Transfer, barrier_address: int, mask: int | None, group: int = 1) -> None:
+    """Starts a copy that counts its bytes on an mbarrier of each CTA that it writes to, or of that CTA's pair."""
+    clock, span = warp.release(), transfer.destination
+    issue = Issue(warp.cta, warp.site(), clock, transfer.async_proxy)
+    home = owner(window_at(warp, "shared::cluster", barrier_address))
+    if mask is None and home not in owner(span.window).group(group):
+        raise AddressError(f"The copy goes to {span.window.name}, but its mbarrier is in {home.shared.name}.")
 
-
-def _issue_to_shared(
-    warp: Warp,
-    transfer: _Transfer,
-    barrier_address: int,
-    mask: int | None,
-    reducer: str | None,
-    async_proxy: bool = True,
-) -> None:
-    """Starts a copy that counts its bytes on an mbarrier of each CTA that it writes to."""
-    clock: Clock = warp.release()
-    issue, span, ctas = Issue(warp.cta, warp.site(), clock, async_proxy), transfer.destination, warp.cta.cluster.ctas
-    home = window_at(warp, "shared::cluster", barrier_address)
-    if mask is None and home is not span.window:
-        raise AddressError(f"The copy goes to {span.window.name}, but its mbarrier is in {home.name}.")
-    if mask is not None and not 0 < mask < 1 << len(ctas):
-        raise TrapError(f"The multicast mask is {mask:#b}, but the cluster has {len(ctas)} CTAs.")
-
-    def start(target: Span) -> None:
-        cta = owner(target.window)
-        barrier = mbarrier_in(cta, barrier_address - home.origin, clock)
+    def start(target: CTA) -> None:
+        cta = target.group(group)[home.rank % group]
+        barrier = mbarrier_in(cta, barrier_address - home.shared.origin, clock)
 
         def land(_: Stamp) -> None:
-            _deliver(issue, transfer, target, barrier.stamp, transfer.fetch(issue, barrier.stamp), reducer)
-            signal(cta, barrier, clock, expected_bytes=-len(target.offsets) * target.size)
+            transfer.land(issue, span._replace(window=target.shared), barrier.stamp, barrier.stamp)
+            signal(cta, barrier, clock, expected_bytes=-transfer.size)
 
         Queue(warp.machine).push(issue.site, land)
 
-    for window in [span.window] if mask is None else [cta.shared for cta in ctas if mask >> cta.rank & 1]:
-        start(span._replace(window=window))
+    for target in [owner(span.window)] if mask is None else multicast(warp, mask):
+        start(target)
 
 
-def _issue_to_global(warp: Warp, transfer: _Transfer, reducer: str | None) -> None:
+def _issue_to_global(warp: Warp, transfer: Transfer) -> None:
     stores, issue = warp.unit(_Stores), Issue(warp.cta, warp.site(), warp.release())
-
-    def land(stamp: Stamp) -> None:
-        _deliver(
-            issue, transfer, transfer.destination, stamp, transfer.fetch(issue, (stores.reader, stamp[1])), reducer
-        )
-
-    stores.queue.push(issue.site, land)
+    stores.queue.push(
+        issue.site, lambda stamp: transfer.land(issue, transfer.destination, (stores.reader, stamp[1]), stamp)
+    )
 
 
-def _completion(d: Decoder, reducer: str | None, describe: Callable[[Warp, int], _Transfer]) -> Run:
+def completion(d: Decoder, describe: Callable[[Warp, int], Transfer]) -> Run:
     """Decodes how a copy completes. `describe` gives the copy of one lane."""
     if d.need("bulk_group", "mbarrier::complete_tx::bytes") == "bulk_group":
 
         def store(warp: Warp, lanes: Lanes) -> None:
             for lane in lanes.ids.tolist():
-                _issue_to_global(warp, describe(warp, lane), reducer)
+                _issue_to_global(warp, describe(warp, lane))
 
         return store
-    barrier = d.pointer("shared::cluster")
+    barrier, group = d.pointer("shared::cluster"), d.cta_group()
     read_mask = d.source("b16") if d.flag("multicast::cluster") else None
 
     def load(warp: Warp, lanes: Lanes) -> None:
         for lane in lanes.ids.tolist():
             mask = read_mask(warp.registers).item(lane) if read_mask else None
-            _issue_to_shared(warp, describe(warp, lane), barrier.read(warp.registers).item(lane), mask, reducer)
+            issue_to_shared(warp, describe(warp, lane), barrier.read(warp.registers).item(lane), mask, group)
 
     return load
 
 
-def _reducer(d: Decoder) -> str | None:
+def reducer_of(d: Decoder) -> str | None:
     d.ignore_cache_hints()
     d.flag("noftz")
     return d.need(*REDUCTIONS) if "reduce" in d.name else None
@@ -115,81 +102,23 @@ def _reducer(d: Decoder) -> str | None:
 
 @instruction("cp.async.bulk", "cp.reduce.async.bulk")
 def plain_copy(d: Decoder) -> Run:
-    reducer = _reducer(d)
-    element = d.type() if reducer else None
+    read_byte_mask = d.source("b16", d.operands.pop()) if d.flag("cp_mask") and d.operands else None
+    reducer = reducer_of(d)
+    element = d.type() if reducer else "b8"
     target, source, read_size = d.pointer(d.space()), d.pointer(d.space()), d.source("u32")
 
-    def describe(warp: Warp, lane: int) -> _Transfer:
+    def describe(warp: Warp, lane: int) -> Transfer:
         size = read_size(warp.registers).item(lane)
         if size % 16:
             raise TrapError(f"A bulk copy moves a multiple of 16 bytes, but got {size}.")
-        to, origin = (
-            contiguous(warp, each.space, each.read(warp.registers).item(lane), size) for each in (target, source)
-        )
-        return _Transfer(lambda issue, stamp: issue.read(origin, stamp), to, element)
+        to = contiguous(warp, target.space, target.read(warp.registers).item(lane), size)
+        origin = contiguous(warp, source.space, source.read(warp.registers).item(lane), size)
+        if read_byte_mask:
+            kept = np.flatnonzero(read_byte_mask(warp.registers).item(lane) >> np.arange(16) & 1)
+            to, origin = (Span(each.window, (each.offsets[:, None] + kept).ravel(), 1) for each in (to, origin))
+        return Transfer(lambda issue, stamp: issue.read(origin, stamp), to, size, reducer, element)
 
-    return _completion(d, reducer, describe)
-
-
-def _tensor_at(warp: Warp, address: int) -> Tensor:
-    if address % 64:
-        raise AddressError("Misaligned: the address of a tensor map must be a multiple of 64.")
-    window = window_at(warp, "generic", address)
-    start = address - window.origin
-    return decode_tensor(window.memory.data[start : start + TENSOR_MAP_BYTES].tobytes().ljust(TENSOR_MAP_BYTES))
-
-
-def _tensor_operand(d: Decoder) -> tuple[Pointer, list[Reader]]:
-    operand, rank = d.next(), int(d.need("1d", "2d", "3d", "4d", "5d")[0])
-    if not isinstance(operand, Address) or len(operand.coordinates) != rank:
-        raise PTXError(f"it needs `[tensor map, {{coordinates}}]` with {rank} coordinates")
-    return d.pointer("generic", operand), [d.source("s32", coordinate) for coordinate in operand.coordinates]
-
-
-@instruction("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor")
-def tensor_copy(d: Decoder) -> Run:
-    reducer, _, (to_space, from_space) = _reducer(d), d.flag("tile"), (d.space(), d.space())
-    if loads := to_space != "global":
-        shared, (tensor_map, coordinates) = d.pointer(to_space), _tensor_operand(d)
-    else:
-        (tensor_map, coordinates), shared = _tensor_operand(d), d.pointer(from_space)
-
-    def describe(warp: Warp, lane: int) -> _Transfer:
-        registers = warp.registers
-        tensor, address = _tensor_at(warp, tensor_map.read(registers).item(lane)), shared.read(registers).item(lane)
-        corner = [read(registers).item(lane) for read in coordinates]
-        if not loads and min(corner) < 0:
-            raise AddressError(f"Out of bounds: a tensor store cannot start at the negative coordinates {corner}.")
-        if address % 128:
-            raise AddressError("Misaligned: the shared address of a tensor copy must be a multiple of 128.")
-        box, window = tensor.box_at(corner), window_at(warp, shared.space, address)
-        size = len(box.inside) * box.unit
-        tile = window.span(swizzled(np.arange(address, address + size, 16), tensor.swizzle_bytes), 16)
-        array = window_at(warp, "global", tensor.address)
-        part = array.span(box.addresses, box.unit) if len(box.addresses) else Span(array, box.addresses, box.unit)
-        part.check_gaps()
-        if loads:
-            return _Transfer(lambda issue, stamp: _fill(tensor, box.inside, issue.read(part, stamp)), tile)
-        return _Transfer(
-            lambda issue, stamp: issue.read(tile, stamp).reshape(-1, box.unit).compress(box.inside, axis=0),
-            part, tensor.element.replace("tf32", "f32"),
-        )  # fmt: skip
-
-    return _completion(d, reducer, describe)
-
-
-def _fill(tensor: Tensor, inside: Array, rows: Array) -> Array:
-    """A whole box in rows of 16 bytes, from the pieces of it that lie in the tensor."""
-    if len(rows) < len(inside):
-        box = np.zeros((len(inside), rows.shape[1]), np.uint8)
-        if tensor.fills_nan:
-            fmt = numerics.FORMATS[tensor.element]
-            box.view(fmt.storage)[:] = fmt.nan
-        box[inside] = rows
-        rows = box
-    if tensor.element == "tf32":
-        rows = numerics.convert(numerics.TF32, numerics.F32, rows.view(np.uint32)).view(np.uint8)
-    return rows.reshape(-1, 16)
+    return completion(d, describe)
 
 
 @instruction("st.async", "red.async")
@@ -203,8 +132,9 @@ def store_async(d: Decoder) -> Run:
     size = count * TYPE_BITS[element] // 8
 
     def start(warp: Warp, address: int, row: Array, barrier_address: int) -> None:
-        transfer = _Transfer(lambda issue, stamp: row, contiguous(warp, target.space, address, size, size), element)
-        _issue_to_shared(warp, transfer, barrier_address, None, reducer, async_proxy=False)
+        span = contiguous(warp, target.space, address, size, size)
+        transfer = Transfer(lambda issue, stamp: row, span, size, reducer, element, async_proxy=False)
+        issue_to_shared(warp, transfer, barrier_address, None)
 
     def run(warp: Warp, lanes: Lanes) -> None:
         addresses, barriers = target.read(warp.registers), barrier.read(warp.registers)

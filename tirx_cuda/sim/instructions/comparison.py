@@ -1,7 +1,6 @@
 """Comparison and selection."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -25,8 +24,8 @@ def _comparison(d: Decoder, ptx_type: str) -> Callable[[Array, Array], Array]:
     if ptx_type not in FLOAT_TYPES:
         return _OF_INTEGERS[d.need(*_OF_INTEGERS)]
     fmt = format_of(ptx_type)
-    compare = partial(numerics.compare, d.need(*numerics.COMPARISONS), fmt, **flags(d, "ftz"))
-    return lambda a, b: compare(a.view(fmt.storage), b.view(fmt.storage))
+    name, ftz = d.need(*numerics.COMPARISONS), d.flag("ftz")
+    return lambda a, b: numerics.compare(name, fmt, a.view(fmt.storage), b.view(fmt.storage), ftz=ftz)
 
 
 def _outcomes(d: Decoder, ptx_type: str) -> Reader:
@@ -73,7 +72,11 @@ def set_value(d: Decoder) -> Run:
 def select(d: Decoder) -> Run:
     ptx_type = d.type()
     bits = ptx_type if ptx_type in FLOAT_TYPES else f"b{TYPE_BITS[ptx_type]}"
-    return d.compute(lambda a, b, c: np.where(c, a, b), bits, bits, bits, "pred")
+
+    def function(a: Array, b: Array, first: Array) -> Array:
+        return np.where(first, a, b)
+
+    return d.compute(function, bits, bits, bits, "pred")
 
 
 @instruction("slct")

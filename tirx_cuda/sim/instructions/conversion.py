@@ -1,5 +1,6 @@
 """cvt."""
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -55,7 +56,7 @@ def convert(d: Decoder) -> Run:
 def _between_floats(d: Decoder, result: str, source: str) -> Run:
     (to, count), (fmt, packed) = _FLOATS[result], _FLOATS[source]
     rounding, modifiers = d.take(*ROUNDINGS, "rna", "rs") or "rn", flags(d, "ftz", "sat", "satfinite", "relu")
-    function = partial(numerics.convert, to, fmt, rounding=rounding, **modifiers)
+    function: Callable[..., Array] = partial(numerics.convert, to, fmt, rounding=rounding, **modifiers)
     types = _register_type(result), _register_type(source)
     if count == 1:
         return d.compute(function, *types)
@@ -64,10 +65,11 @@ def _between_floats(d: Decoder, result: str, source: str) -> Run:
     if count > 2:
         raise UnsupportedError("the PTX ISA does not say which random bits each of four elements gets")
     if rounding == "rs":
-        return d.compute(
-            lambda a, b, noise: numerics.pack(to, [function(b, random_bits=noise), function(a, random_bits=noise >> 16)]),
-            *types, source, "b32",
-        )  # fmt: skip
+
+        def stochastic(a: Array, b: Array, noise: Array) -> Array:
+            return numerics.pack(to, [function(b, random_bits=noise), function(a, random_bits=noise >> 16)])
+
+        return d.compute(stochastic, *types, source, "b32")
     if to.packed_width < 8:
         return d.compute(lambda a, b: numerics.pack(to, [function(b), function(a)]), *types, source)
     pair = dtype_of(types[0])

@@ -13,6 +13,7 @@ from ..lanes import FLOAT_TYPES, TYPE_BITS, Array
 from ..program import Run
 
 ROUNDINGS = ("rn", "rz", "rm", "rp")
+OOB_NAN = 0x7FF7  # in each 16 bits of what a tensor copy fills in: a NaN in every type. PTX does not give its bits.
 _TYPES = (*FLOAT_TYPES, "f32x2")
 _ROUNDED: dict[str, tuple[Callable[..., Array], int, tuple[str, ...]]] = {
     "add": (numerics.add, 2, ("ftz", "sat")),
@@ -60,6 +61,14 @@ def _on_host(ufunc: np.ufunc, general: Callable[..., Array]) -> Callable[..., Ar
     return function
 
 
+def _zero_out_of_bounds(fma: Callable[..., Array]) -> Callable[..., Array]:
+    def function(a: Array, b: Array, c: Array) -> Array:
+        outside = (a.view(np.uint16) == OOB_NAN) | (b.view(np.uint16) == OOB_NAN)
+        return np.where(outside, 0, fma(a, b, c).view(np.uint16)).view(a.dtype)
+
+    return function
+
+
 @instruction(*_ROUNDED, types=_TYPES)
 def rounded(d: Decoder) -> Run:
     if "approx" in d.modifiers or "full" in d.modifiers:
@@ -70,6 +79,8 @@ def rounded(d: Decoder) -> Run:
     if ptx_type == "f32" and (narrow := d.take("f16", "bf16")):  # all but the last operand have this type
         widen = partial(numerics.convert, numerics.F32, format_of(narrow))
         return d.compute(lambda *x: function(*map(widen, x[:-1]), x[-1]), "f32", *[narrow] * (count - 1), "f32")
+    if d.name == "fma" and d.flag("oob"):
+        function = _zero_out_of_bounds(function)
     if ptx_type == "f32" and d.name in _HOST and rounding == "rn" and not modifiers:
         function = _on_host(_HOST[d.name], function)
     return _compute(d, function, ptx_type, count)

@@ -39,7 +39,7 @@ def add(d: Decoder) -> Run:
 def _high_half(a: Array, b: Array) -> Array:
     bits = 8 * a.itemsize
     wide = np.dtype(object if bits == 64 else f"{a.dtype.kind}8")
-    return (a.astype(wide) * b.astype(wide) >> bits).astype(a.dtype)
+    return np.asarray(a.astype(wide) * b.astype(wide) >> bits).astype(a.dtype)
 
 
 def _product(d: Decoder) -> tuple[Callable[[Array, Array], Array], str, str]:
@@ -84,8 +84,8 @@ class _Carry:
 @instruction("addc", "subc", "madc")
 def with_carry(d: Decoder) -> Run:
     sets, uses, sign = d.flag("cc"), d.name.endswith("c"), -1 if d.name.startswith("sub") else 1
-    function, result, factor = _product(d) if d.name.startswith("mad") else (None, *[d.type(_TYPES)] * 2)
-    bits = TYPE_BITS[result]
+    function, _, factor = _product(d) if d.name.startswith("mad") else (None, "", d.type(_TYPES))
+    bits = TYPE_BITS[factor]
     write, unsigned = d.destination(f"b{bits}"), dtype_of(f"b{bits}")
     *firsts, last = [d.source(factor) for _ in range(3 if function else 2)]
 

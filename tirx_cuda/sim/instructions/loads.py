@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from ... import numerics
-from ..accesses import load, locate, observe, own_access, store
+from ..accesses import contiguous, load, locate, observe, own_access, store
 from ..decoding import Decoder, do_nothing, instruction
 from ..errors import AddressError, PTXError
 from ..lanes import FLOAT_TYPES, TYPE_BITS, WARP_SIZE, Array, Lanes, dtype_of, uniform
-from ..memory import Span
+from ..memory import POISON, Span
 from ..ordering import ANY_RELEASE, READS, SCOPES, acquire_fence, relaxed, release_fence
 from ..program import Run, Wait
 from ..threads import Warp
@@ -22,18 +22,18 @@ _OF_INTEGERS: dict[str, Callable[..., Array]] = {
     "inc": lambda old, b: np.where(old >= b, 0, old + 1),
     "dec": lambda old, b: np.where((old == 0) | (old > b), b, old - 1),
     "exch": lambda old, b: b,
-    "cas": lambda old, b, c: np.where(old == b, c, old),
+    "cas": lambda old, b, c: np.asarray(np.where(old == b, c, old)),
 }  # fmt: skip
+_OF_FLOATS: dict[str, Callable[..., Array]] = {"add": numerics.add, "min": numerics.minimum, "max": numerics.maximum}
 
 
 def reduction(name: str, ptx_type: str, space: str) -> Callable[..., Array]:
     """What an atomic or a reducing copy does to values of `dtype_of(ptx_type)`."""
     if ptx_type not in FLOAT_TYPES or name in ("exch", "cas"):
         return _OF_INTEGERS[name]
-    if name not in ("add", "min", "max"):
+    if name not in _OF_FLOATS:
         raise PTXError(f"`.{name}` does not take .{ptx_type}")
-    operation = {"add": numerics.add, "min": numerics.minimum, "max": numerics.maximum}[name]
-    return elementwise(operation, ptx_type, ftz=ptx_type == "f32" and space == "global")
+    return elementwise(_OF_FLOATS[name], ptx_type, ftz=ptx_type == "f32" and space == "global")
 
 
 class _Operation:
@@ -199,6 +199,24 @@ def _apply_in_turn(span: Span, function: Callable[..., Array], operands: list[Ar
         found[turn] = old = part.read()
         part.write(function(old.view(operands[0].dtype), *[operand[turn] for operand in operands]))
     return found
+
+
+@instruction("st.bulk", "discard")
+def fill(d: Decoder) -> Run:
+    d.take("weak", "L2")
+    pointer, read_size = d.pointer(d.space()), d.source("u32")
+    byte = d.immediate((0,)) if d.name == "st.bulk" else POISON
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        addresses, sizes = pointer.read(warp.registers), read_size(warp.registers)
+        for lane in lanes.ids.tolist():
+            if (size := sizes.item(lane)) % 8:
+                raise AddressError(f"Misaligned: it fills {size} bytes, which is no multiple of 8.")
+            if size:
+                span = contiguous(warp, pointer.space, addresses.item(lane), size, 8)
+                store(warp, span, None, np.full((size // 8, 8), byte, np.uint8))
+
+    return run
 
 
 @instruction("prefetch", "prefetchu", "applypriority", "cp.async.bulk.prefetch")

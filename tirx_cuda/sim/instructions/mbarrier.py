@@ -7,7 +7,7 @@ import numpy as np
 from ..accesses import contiguous, observe, own_access, visit, window_at
 from ..barriers import MBARRIER_LIMIT, MBarrier
 from ..decoding import Decoder, Pointer, instruction
-from ..errors import AddressError, BarrierError
+from ..errors import AddressError, BarrierError, TrapError
 from ..lanes import WARP_SIZE, Array, Lanes, uniform
 from ..memory import Window
 from ..ordering import COMPLETION, Clock
@@ -22,6 +22,13 @@ def owner(window: Window) -> CTA:
     if window.cta is None:
         raise AddressError(f"The address must be in shared memory, but is in {window.name}.")
     return window.cta
+
+
+def multicast(warp: Warp, mask: int) -> list[CTA]:
+    ctas = warp.cta.cluster.ctas
+    if not 0 < mask < 1 << len(ctas):
+        raise TrapError(f"The multicast mask is {mask:#b}, but the cluster has {len(ctas)} CTAs.")
+    return [cta for cta in ctas if mask >> cta.rank & 1]
 
 
 def mbarrier_in(cta: CTA, offset: int, clock: Clock) -> MBarrier:

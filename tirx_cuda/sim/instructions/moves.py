@@ -16,6 +16,9 @@ _ADDRESS_TYPES = ("u32", "u64")
 def move(d: Decoder) -> Run:
     ptx_type = d.type()
     bits = TYPE_BITS[ptx_type]
+    sides = [operand if isinstance(operand, tuple) else (operand,) for operand in d.operands]
+    if len(sides) == 2 and all(d.width(item) for side in sides for item in side):
+        d.copies = [d.register(item).slot for item in sides[0]], [d.register(item).slot for item in sides[1]]
     if any(isinstance(operand, tuple) for operand in d.operands):
         return _repack(d, bits)
     if isinstance(origin := d.operands[-1] if d.operands else None, Name) and origin.text in TIMERS:
@@ -23,8 +26,6 @@ def move(d: Decoder) -> Run:
         return lambda warp, lanes: write(warp.registers, lanes, uniform(warp.steps >> shift, bits))
     ptx_type = f"b{bits}" if ptx_type[0] == "s" else ptx_type
     write, read = d.destination(ptx_type), d.source(ptx_type)
-    if d.reads and d.writes:
-        d.copies = min(d.writes), min(d.reads)
     return lambda warp, lanes: write(warp.registers, lanes, read(warp.registers))
 
 

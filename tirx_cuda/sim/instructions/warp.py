@@ -106,7 +106,7 @@ def match(d: Decoder) -> Run:
     def run(warp: Warp, lanes: Lanes) -> None:
         values = read(warp.registers)
         for team in _teams(mask(warp.registers), lanes):
-            alike = ((values[:, None] == values) & team.mask) @ (1 << LANE_IDS)
+            alike: Array = ((values[:, None] == values) & team.mask) @ (1 << LANE_IDS)
             write(warp.registers, team, alike * (alike == team.bits) if every else alike)
             write_flag(warp.registers, team, alike == team.bits)
 

@@ -24,20 +24,24 @@ from ..matrices import (
     accumulate,
     accumulator_matrix,
     accumulator_registers,
-    canonical_units,
     element_values,
+    expand_sparse,
     fragment_rows,
+    shared_operand,
 )
 from ..memory import Span
 from ..ordering import Clock, Common
 from ..program import Instruction, Registers, Run, Site, Wait
 from ..syntax import Name
+from ..tensor_map import Swizzle
 from ..threads import CTA, Warp
 
 _WARPS = 4
-_TOKENS = 256  # for each product: one for each accumulator register, and the last for the registers of A
-_OF_A = _TOKENS - 1
-_SWIZZLE_BYTES = (0, 128, 64, 32)
+# The places of a product: each accumulator register, each half of one, and last any register of A.
+_HALVES = 128
+_OF_A = 3 * _HALVES
+_TOKENS = _OF_A + 1
+_SWIZZLES = (Swizzle(), Swizzle(128), Swizzle(64), Swizzle(32))
 
 
 class _Form(NamedTuple):
@@ -51,6 +55,7 @@ class _Form(NamedTuple):
     negates: bool
     transposes_a: bool
     transposes_b: bool
+    selector: int | None  # of a sparse A
 
 
 class _Share(NamedTuple):
@@ -60,6 +65,7 @@ class _Share(NamedTuple):
     clock: Clock
     addend: "_Product | Array | None"  # an earlier product, the warp's 16 rows, or nothing
     a: Array | None  # the bytes of its 16 rows, if they are in registers
+    metadata: Array | None
 
 
 @dataclass(eq=False)
@@ -74,20 +80,25 @@ class _Product:
     def land(self, cta: CTA, stamp: Stamp) -> None:
         form, shares = self.form, [self.shares.pop(index) for index in range(_WARPS)]
         issue = Issue(cta, self.site, Common([share.clock for share in shares]))
-        b_span = _operand_span(cta, self.b_descriptor, form.n, form.transposes_b)
-        b = _operand(form.b_type, issue.read(b_span, stamp), form.transposes_b)
+        b_span = _operand_span(cta, self.b_descriptor, form.n, form.transposes_b, form.selector is not None)
+        b = _operand(form.b_type, issue.read(b_span, stamp), form.n, form.transposes_b)
         if self.a_descriptor is None:
             a = element_values(form.a_type, np.concatenate([share.a for share in shares if share.a is not None]))
         else:
             a_span = _operand_span(cta, self.a_descriptor, 64, form.transposes_a)
-            a = _operand(form.a_type, _read_a(issue, shares, a_span, stamp, form.transposes_a), form.transposes_a)
+            a = _operand(form.a_type, _read_a(issue, shares, a_span, stamp, form.transposes_a), 64, form.transposes_a)
+        if form.selector is not None:
+            parts = zip(
+                np.split(a, _WARPS), [share.metadata for share in shares if share.metadata is not None], strict=True
+            )
+            a = np.concatenate([expand_sparse(rows, form.a_type, words, form.selector) for rows, words in parts])
         product = (-a if form.negates else a) @ b.T
         self.result = accumulate(product, self._addend(shares), form.accumulator, satfinite=form.satfinite)
 
     def _addend(self, shares: Sequence[_Share]) -> Array | None:
         first = shares[0].addend
         if all(share.addend is first for share in shares) and not isinstance(first, np.ndarray):
-            return first and first.result
+            return None if first is None else first.result
         addend = np.zeros((64, self.form.n), ACCUMULATORS[self.form.accumulator])
         for index, share in enumerate(shares):
             rows = slice(16 * index, 16 * index + 16)
@@ -96,20 +107,15 @@ class _Product:
         return addend
 
 
-def _operand_span(cta: CTA, descriptor: int, rows: int, transposed: bool) -> Span:
-    start, leading, stride = (16 * (descriptor >> shift & 0x3FFF) for shift in (0, 16, 32))
-    layout = ("MN", 16, rows // 8) if transposed else ("K", rows, 2)
-    units = canonical_units(start, leading, stride, _SWIZZLE_BYTES[descriptor >> 62], descriptor >> 49 & 7, *layout)
-    return cta.shared.span(units + cta.shared.origin, 16)
+def _operand_span(cta: CTA, descriptor: int, rows: int, transposed: bool, doubled: bool = False) -> Span:
+    lines, size = (16 << doubled, 2 * rows) if transposed else (rows, 32 << doubled)
+    return shared_operand(cta, descriptor, _SWIZZLES[descriptor >> 62], transposed, lines, size)
 
 
-def _operand(element: str, units: Array, transposed: bool) -> Array:
+def _operand(element: str, units: Array, rows: int, transposed: bool) -> Array:
     """A matrix with K along its rows."""
-    return (
-        element_values(element, units.reshape(16, -1)).T
-        if transposed
-        else element_values(element, units.reshape(-1, 32))
-    )
+    values = element_values(element, units)
+    return values.reshape(-1, rows).T if transposed else values.reshape(rows, -1)
 
 
 def _read_a(issue: Issue, shares: Sequence[_Share], span: Span, stamp: Stamp, transposed: bool) -> Array:
@@ -123,6 +129,19 @@ def _read_a(issue: Issue, shares: Sequence[_Share], span: Span, stamp: Stamp, tr
     for share, quarter in zip(shares, quarters, strict=True):
         Issue(issue.cta, share.site, share.clock).read(span._replace(offsets=quarter.ravel()), stamp)
     return span.read()
+
+
+def _moved(tokens: list[int], count: int) -> list[int] | None:
+    """What a move of accumulators into `count` registers passes on: it may copy one, split it, or join its halves."""
+    first, place = tokens[0] - tokens[0] % _TOKENS, tokens[0] % _TOKENS
+    if place == _OF_A or max(len(tokens), count) > 2:
+        return None
+    if len(tokens) == count:
+        return tokens
+    if count == 2:
+        return [first + _HALVES + 2 * place + half for half in range(2)] if place < _HALVES else None
+    whole = first + (place - _HALVES) // 2
+    return [whole] if place >= _HALVES and _moved([whole], 2) == tokens else None
 
 
 class _Warpgroups:
@@ -149,7 +168,13 @@ class _Pipeline:
         warp.on_locked = self.check_use
 
     def issue(
-        self, form: _Form, slots: list[int], a_slots: list[int], descriptors: tuple[int | None, int], adds: bool
+        self,
+        form: _Form,
+        slots: list[int],
+        a_slots: list[int],
+        descriptors: tuple[int | None, int],
+        adds: bool,
+        metadata: Array | None,
     ) -> None:
         warp, number = self.warp, self.issued + 1
         addend = self._addend(form, slots)
@@ -163,7 +188,7 @@ class _Pipeline:
             raise TrapError(
                 f"The warps of a warpgroup must give a `wgmma` the same shape and descriptors.\n  unlike {product.site}"
             )
-        product.shares[self.index] = _Share(site, warp.release(), addend if adds else None, a)
+        product.shares[self.index] = _Share(site, warp.release(), addend if adds else None, a, metadata)
         self.issued, self.products[number] = number, product
         warp.locked.update(zip(slots, range(number * _TOKENS, number * _TOKENS + len(slots)), strict=True))
         warp.locked.update(dict.fromkeys(a_slots, number * _TOKENS + _OF_A))
@@ -197,9 +222,11 @@ class _Pipeline:
 
     def check_use(self, user: Instruction, lanes: Lanes) -> None:
         locked = self.warp.locked
-        if user.copies and lanes.full and (token := locked.get(user.copies[1], _OF_A)) % _TOKENS != _OF_A:
-            locked[user.copies[0]] = token
-            return
+        if user.copies and lanes.full:
+            destinations, sources = user.copies
+            if tokens := _moved([locked.get(slot, _OF_A) for slot in sources], len(destinations)):
+                locked.update(zip(destinations, tokens, strict=True))
+                return
         for slot in sorted(user.touches & locked.keys()):
             if slot in user.writes or locked[slot] % _TOKENS != _OF_A:
                 raise self._in_flight(slot)
@@ -224,7 +251,11 @@ class _Pipeline:
                     if number not in results:
                         rows = self.products[number].result[16 * self.index : 16 * self.index + 16]
                         results[number] = list(accumulator_registers(rows))
-                    warp.registers[slot] = self.fenced[slot] = results[number][place]
+                    if place < _HALVES:
+                        value = results[number][place]
+                    else:
+                        value = (results[number][(place - _HALVES) // 2] >> place % 2 * 16).astype(np.uint16)
+                    warp.registers[slot] = self.fenced[slot] = value
         self.products = {number: product for number, product in self.products.items() if number > count}
 
 
@@ -234,14 +265,17 @@ def _form(d: Decoder, a_in_registers: bool) -> _Form:
     if a_type == "b1":
         d.need("and")
         d.need("popc")
-    if m != 64 or n not in range(8, 257, 8) or {k * ELEMENT_BITS[a_type], k * ELEMENT_BITS[b_type]} != {256}:
+    sparse = d.flag("sp")
+    if m != 64 or n not in range(8, 257, 8) or {k * ELEMENT_BITS[a_type], k * ELEMENT_BITS[b_type]} != {256 << sparse}:
         raise PTXError(f"m{m}n{n}k{k} is no shape of a `wgmma` on .{a_type}")
-    rest, d.operands = d.operands[:4], d.operands[4:]
+    variables, d.operands = d.operands[: 3 + sparse], d.operands[3 + sparse :]
+    selector = d.immediate((0, 1)) if sparse else None
+    variables.append(d.next())
     negates = accumulator != "s32" and d.immediate((1, -1)) != d.immediate((1, -1))
-    transposes_a = k == 16 and not a_in_registers and bool(d.immediate((0, 1)))
-    transposes_b = k == 16 and bool(d.immediate((0, 1)))
-    d.operands[:0] = rest
-    return _Form(n, accumulator, a_type, b_type, satfinite, negates, transposes_a, transposes_b)
+    transposes_a = ELEMENT_BITS[a_type] == 16 and not a_in_registers and bool(d.immediate((0, 1)))
+    transposes_b = ELEMENT_BITS[a_type] == 16 and bool(d.immediate((0, 1)))
+    d.operands[:0] = variables
+    return _Form(n, accumulator, a_type, b_type, satfinite, negates, transposes_a, transposes_b, selector)
 
 
 @instruction("wgmma.mma_async")
@@ -252,13 +286,14 @@ def multiply(d: Decoder) -> Run:
     slots = [d.register(operand).slot for operand in d.vector(form.n * ACCUMULATORS[form.accumulator].itemsize // 8)]
     a_slots = [d.slot("b32", operand).slot for operand in d.vector(4)] if a_in_registers else []
     read_a, read_b = None if a_in_registers else d.source("b64"), d.source("b64")
-    scale = d.next()
+    read_metadata, scale = None if form.selector is None else d.source("b32"), d.next()
     read_adds = d.source("pred" if not isinstance(scale, Name) or d.width(scale) == 1 else "b32", scale)
 
     def run(warp: Warp, lanes: Lanes) -> None:
         registers = warp.registers
         descriptors = read_a(registers).item(0) if read_a else None, read_b(registers).item(0)
-        warp.unit(_Pipeline).issue(form, slots, a_slots, descriptors, bool(read_adds(registers).item(0)))
+        adds, metadata = bool(read_adds(registers).item(0)), read_metadata(registers) if read_metadata else None
+        warp.unit(_Pipeline).issue(form, slots, a_slots, descriptors, adds, metadata)
 
     return run
 

@@ -1,0 +1,63 @@
+"""Cluster launch control. The response holds the first CTA's x, y and z, and then whether the request succeeded."""
+
+import numpy as np
+
+from ..accesses import contiguous
+from ..asynchronous import Issue, Stamp
+from ..decoding import Decoder, instruction
+from ..errors import TrapError
+from ..lanes import Array, Lanes
+from ..program import Run
+from ..threads import Cluster, Warp, coordinates
+from .bulk import Transfer, issue_to_shared
+
+
+class _Requests:
+    def __init__(self, cluster: Cluster) -> None:
+        self.granted = 0
+        self.refused = False
+        self.refusals: list[Stamp] = []  # of the responses that said so
+
+
+@instruction("clusterlaunchcontrol.try_cancel.async")
+def try_cancel(d: Decoder) -> Run:
+    d.need("mbarrier::complete_tx::bytes")
+    d.need("b128")
+    space, to_all = d.space(), d.flag("multicast::cluster::all")
+    target, barrier = d.pointer(space), d.pointer(space)
+
+    def request(warp: Warp, lane: int) -> None:
+        cluster, shape = warp.cta.cluster, warp.machine.shape
+        requests = cluster.unit(_Requests)
+        if any(warp.clock.get(agent, 0) >= time for agent, time in requests.refusals):
+            raise TrapError("A CTA that has seen a `try_cancel` fail must not issue another.")
+        index = None if requests.refused else warp.machine.cancel_cluster(requests.granted)
+        requests.granted, requests.refused = requests.granted + 1, index is None
+        words = (
+            [-1, -1, -1, 0] if index is None else [*np.multiply(coordinates(index, shape.clusters), shape.cluster), 1]
+        )
+
+        def respond(issue: Issue, stamp: Stamp) -> Array:
+            requests.refusals += [stamp] * (index is None)
+            return np.array([words], np.int32).view(np.uint8)
+
+        span = contiguous(warp, "shared", target.read(warp.registers).item(lane), 16)
+        mask = (1 << len(cluster.ctas)) - 1 if to_all else None
+        issue_to_shared(warp, Transfer(respond, span, 16), barrier.read(warp.registers).item(lane), mask)
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        for lane in lanes.ids.tolist():
+            request(warp, lane)
+
+    return run
+
+
+@instruction("clusterlaunchcontrol.query_cancel")
+def query(d: Decoder) -> Run:
+    names = ["get_first_ctaid::x", "get_first_ctaid::y", "get_first_ctaid::z", "is_canceled", "get_first_ctaid"]
+    index, result = names.index(d.need(*names)), d.need("pred", "b32")
+    words = slice(0, 4) if d.flag("v4") else slice(index, index + 1)
+    write, read = d.vector_destination(result, words.stop - words.start), d.source(d.need("b128"))
+    return lambda warp, lanes: write(
+        warp.registers, lanes, read(warp.registers).view(np.uint32).reshape(-1, 4).T[words]
+    )

@@ -1,0 +1,209 @@
+"""tcgen05.mma: a product that one thread issues, from shared and tensor memory into tensor memory."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ..asynchronous import Issue, Stamp
+from ..decoding import Decoder, instruction
+from ..errors import TrapError, UnsupportedError
+from ..lanes import Array, Lanes
+from ..matrices import ACCUMULATORS, accumulate, container_values, element_values, scaled, unpack_padded
+from ..program import Run
+from ..syntax import Address
+from ..tensor_memory import LANES, TensorMemory, bands, split_address
+from ..threads import CTA, Warp
+from .tcgen05_pipeline import enqueue, read_matrix
+
+_NARROW = {0: "e4m3", 1: "e5m2", 3: "e2m3", 4: "e3m2", 5: "e2m1"}
+# For each kind: its K, and the codes of its element types and of its accumulators.
+_KINDS = {
+    "f16": (16, {0: "f16", 1: "bf16"}, {0: "f16", 1: "f32"}),
+    "tf32": (8, {2: "tf32"}, {1: "f32"}),
+    "f8f6f4": (32, _NARROW, {0: "f16", 1: "f32"}),
+    "i8": (32, {0: "u8", 1: "s8"}, {2: "s32"}),
+    "mxf8f6f4": (32, _NARROW, {}),
+    "mxf4": (64, {1: "e2m1"}, {}),
+    "mxf4nvf4": (64, {1: "e2m1"}, {}),
+}
+_K_BYTES = 32
+
+
+class _Form(NamedTuple):
+    """What the opcode and the instruction descriptor say."""
+
+    rows: int  # of each CTA
+    n: int
+    k: int
+    splits: int  # equal parts of N that lie in lanes of their own
+    types: tuple[str, str]
+    transposes: tuple[bool, bool]
+    accumulator: str
+    negates: bool
+    saturates: bool
+    scale_type: str
+    scale_ids: tuple[int, int]
+
+
+@lru_cache(maxsize=256)
+def _decode(kind: str, group: int, stationary: bool, blocks: int, descriptor: int) -> _Form:
+    def field(low: int, count: int = 1) -> int:
+        return descriptor >> low & (1 << count) - 1
+
+    def require(holds: object, rule: str) -> None:
+        if not holds:
+            raise TrapError(f"The instruction descriptor {descriptor:#010x} is illegal for .kind::{kind}: {rule}.")
+
+    k, elements, accumulators = _KINDS[kind]
+    if field(2) or (blocks and field(31)):
+        raise UnsupportedError("The simulator does not model a `tcgen05.mma` that is sparse or has K = 96.")
+    require(not descriptor & (0x0700_004B if blocks else 0x2080_0040), "a reserved bit is set")
+    require(field(7, 3) in elements and field(10, 3) in elements, "A or B has no type of this kind")
+    require(blocks or field(4, 2) in accumulators, "D has no type of this kind")
+    types, transposes = (elements[field(7, 3)], elements[field(10, 3)]), (bool(field(15)), bool(field(16)))
+    accumulator = "f32" if blocks else accumulators[field(4, 2)]
+    require(accumulator != "f16" or "bf16" not in types, "bf16 needs a D of f32")
+    require(not field(13, 2) if kind == "i8" else not field(3), "only floats are negated, and only integers saturate")
+    require(k < 64 or not any(transposes), "it takes no transposed operand")
+    m, n = field(24, 5) << 4, field(17, 6) << 3
+    heights = (32, 64, 128) if stationary else (128, 256) if group == 2 else (128,) if blocks else (64, 128)
+    step = 8 * group * (2 if (kind == "i8" and (group == 2 or n > 32)) or (transposes[1] and k == 32) else 1)
+    require(m in heights, f"M is {m}, but must be one of {heights}")
+    require(n in ((64, 128, 256) if stationary else range(step, 257, step)), f"N cannot be {n}")
+    scale_type, ids = "ue8m0" if field(23) else "ue4m3", (field(29, 2), field(4, 2))
+    if blocks:
+        require(field(23) or blocks == 4, "ue4m3 scales need blocks of 16")
+        require(not any(each % blocks for each in ids), f"the scale ids {ids} must be multiples of {blocks}")
+    splits = LANES * group // m if stationary or group == 2 else 1
+    negates = field(13) != field(14)
+    return _Form(m // group, n, k, splits, types, transposes, accumulator, negates, bool(field(3)), scale_type, ids)
+
+
+def _values(form: _Form, element: str, data: Array, *, packed: bool) -> Array:
+    """Under the kinds with K = 32, 4- and 6-bit elements take a byte each, but shared memory keeps 16 together."""
+    if form.k != 32 or element not in ("e2m1", "e2m3", "e3m2"):
+        return element_values(element, data)
+    return container_values(element, unpack_padded(element, data) if packed else data)
+
+
+@dataclass(slots=True)
+class _Product:
+    form: _Form
+    ctas: list[CTA]
+    d_address: int
+    a: int
+    a_in_tensor_memory: bool
+    b_descriptor: int
+    addend_scale: float  # 0: no addend
+    blocks: int
+    scale_addresses: list[int]
+    disabled_lanes: int
+
+    def land(self, issue: Issue, stamp: Stamp) -> None:
+        form, count = self.form, self.form.n // len(self.ctas)
+        b = np.concatenate([self._shared(issue, stamp, cta, self.b_descriptor, 1, count) for cta in self.ctas])
+        for rank, cta in enumerate(self.ctas):
+            memory = cta.unit(TensorMemory)
+            if self.a_in_tensor_memory:
+                words = self._block(issue, stamp, memory, self.a, _K_BYTES // 4, writes=False)
+                a = _values(form, form.types[0], words.reshape(-1, _K_BYTES // 4).copy().view(np.uint8), packed=False)
+            else:
+                a = self._shared(issue, stamp, cta, self.a, 0, form.rows)
+            # One matrix for each part of N. A in tensor memory has a copy in the lanes of each.
+            a, parts = a.reshape(-1, form.rows, form.k), b.reshape(form.splits, -1, form.k)
+            if self.blocks:
+                a = np.array(
+                    [self._scale(issue, stamp, memory, 0, part, a[part % len(a)]) for part in range(form.splits)]
+                )
+                parts = np.array([self._scale(issue, stamp, memory, 1, *each) for each in enumerate(parts)])
+            product = (-a if form.negates else a) @ parts.mT
+            self._accumulate(issue, stamp, memory, product, self.disabled_lanes >> LANES * rank & (1 << LANES) - 1)
+
+    def _shared(self, issue: Issue, stamp: Stamp, cta: CTA, descriptor: int, operand: int, rows: int) -> Array:
+        """Operand 0 is A and 1 is B. Both come with K along their rows."""
+        form, transposed = self.form, self.form.transposes[operand]
+        if transposed and (form.k == 8) != (descriptor >> 61 == 1):
+            raise TrapError("A transposed operand has the swizzle with 32-byte atoms if it is tf32, and only then.")
+        lines, size = (form.k, rows * _K_BYTES // form.k) if transposed else (rows, _K_BYTES)
+        data = read_matrix(issue, stamp, cta, descriptor, transposed, lines, size)
+        values = _values(form, form.types[operand], data, packed=True)
+        return values.T if transposed else values
+
+    def _block(
+        self, issue: Issue, stamp: Stamp, memory: TensorMemory, address: int, width: int, *, writes: bool
+    ) -> Array:
+        """The words of A or D. 64 rows that do not fill the lanes take 16 of each warp's 32."""
+        lane, column = split_address(address)
+        lanes = bands(lane, LANES) if self.form.rows * self.form.splits == LANES else range(lane, lane + LANES, 32)
+        return memory.access(issue, stamp, lanes, range(column, column + width), writes=writes)
+
+    def _scale(self, issue: Issue, stamp: Stamp, memory: TensorMemory, operand: int, part: int, values: Array) -> Array:
+        """The scales of row r are in lane r % 32 and column r / 32, in each 32 lanes that hold this part of D."""
+        (lane, column), rows, height = split_address(self.scale_addresses[operand]), len(values), self.form.rows
+        columns = range(column, column + -(-rows // 32))
+        words = memory.access(issue, stamp, bands(lane + part * height, height), columns, writes=False)
+        first = self.form.scale_ids[operand]
+        copies = words.reshape(-1, 32, len(columns)).mT.copy().view(np.uint8).reshape(height // 32, -1, 4)
+        copies = copies[:, :rows, first : first + self.blocks]
+        if (copies != copies[0]).any():
+            raise TrapError(f"The scales of {'AB'[operand]} must be the same in each 32 lanes of tensor memory.")
+        return scaled(values, self.form.scale_type, np.ascontiguousarray(copies[0]))
+
+    def _accumulate(self, issue: Issue, stamp: Stamp, memory: TensorMemory, product: Array, disabled: int) -> None:
+        form, width = self.form, product.shape[-1]
+        if self.addend_scale:
+            self._block(issue, stamp, memory, self.d_address, width, writes=False)
+        block = self._block(issue, stamp, memory, self.d_address, width, writes=True)
+        half = form.accumulator == "f16"  # it lies in the low half of its word
+        old = (block.astype(np.uint16) if half else block).view(ACCUMULATORS[form.accumulator])
+        addend = (
+            None if not self.addend_scale else old if self.addend_scale == 1 else old * np.float64(self.addend_scale)
+        )
+        total = accumulate(product.reshape(block.shape), addend, form.accumulator, satfinite=form.saturates)
+        new = total.view(np.uint16 if half else np.uint32)
+        if disabled:
+            flags = np.array([disabled >> lane & 1 for lane in range(LANES)]).reshape(len(block), -1, 16, 1)
+            new = np.where(flags[:, self.d_address >> 20], block, new)
+        block[:] = new
+
+
+def _scale_blocks(d: Decoder, kind: str) -> int:
+    """How many scales each row has in one instruction, or 0."""
+    if not kind.startswith("mx"):
+        return 0
+    d.need("block_scale")
+    if found := d.match("scale_vec::([124])X"):
+        return int(found[1])
+    return _KINDS[kind][0] // int((d.take("block16", "block32") or "block32")[5:])
+
+
+@instruction("tcgen05.mma")
+def multiply(d: Decoder) -> Run:
+    kind = d.need(*(f"kind::{kind}" for kind in _KINDS)).removeprefix("kind::")
+    group, stationary, blocks = d.cta_group(), d.flag("ws"), _scale_blocks(d, kind)
+    d.match(r"collector::(a|b[0-3])::(fill|use|lastuse|discard)")
+    if d.take("sp", "ashift") or (stationary and len(d.operands) > 5):
+        raise UnsupportedError("the simulator does not model a `tcgen05.mma` that is sparse, shifts or masks columns")
+    read_d = d.tensor_address()
+    a_in_tensor_memory = bool(d.operands) and isinstance(d.operands[0], Address)
+    read_a = d.tensor_address() if a_in_tensor_memory else d.source("b64")
+    readers = [read_d, read_a, d.source("b64"), d.source("b32"), *(d.tensor_address() for _ in range(2 * bool(blocks)))]
+    read_mask = d.sources("b32", 4 * group) if d.operands and isinstance(d.operands[0], tuple) else None
+    read_adds = d.source("pred")
+    addend_scale = 2.0 ** -d.immediate(range(16)) if d.operands else 1.0
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        registers, ctas = warp.registers, warp.cta.group(group)
+        for lane in lanes.ids.tolist():
+            d_address, a, b, descriptor, *scales = [read(registers).item(lane) for read in readers]
+            disabled = int.from_bytes(read_mask(registers)[:, lane].tobytes(), "little") if read_mask else 0
+            form, scale = (
+                _decode(kind, group, stationary, blocks, descriptor),
+                addend_scale * read_adds(registers).item(lane),
+            )
+            product = _Product(form, ctas, d_address, a, a_in_tensor_memory, b, scale, blocks, scales, disabled)
+            enqueue(warp, product.land)
+
+    return run
