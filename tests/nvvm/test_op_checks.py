@@ -224,6 +224,11 @@ def test_a_value_that_unrolling_makes_constant_is_checked():
         tirx_cuda.compile(kernel("for i in T.unroll(17):\n    T.nvvm.barrier(i)"), "tirx_cuda/h100")
 
 
+def test_a_list_operand_is_refused_in_a_vectorized_loop():
+    with pytest.raises(InvalidArgumentError, match="cannot stand in a vectorized loop"):
+        tirx_cuda.compile(kernel("for i in T.vectorized(4):\n    T.nvvm.store(a.ptr_to([i]), i)"), "tirx_cuda/h100")
+
+
 def test_a_kernel_has_one_cta_group():
     one, two = (f'T.nvvm.tcgen05_relinquish_alloc_permit("group=CTAGroupKind.CTA_{count}")' for count in (1, 2))
     with pytest.raises(InvalidArgumentError, match="Give every tcgen05 op of a kernel the same group"):

@@ -39,9 +39,22 @@ def verify(func: Any, arch: str) -> None:
                 )
             groups.clear()
 
-    tvm_ffi.structural_walk(func.body, [(tvm.ir.Call, visit_call), (tirx.AttrStmt, leave_attr)])
+    visitors = [(tvm.ir.Call, visit_call), (tirx.AttrStmt, leave_attr), (tirx.For, _check_vectorized)]
+    tvm_ffi.structural_walk(func.body, visitors)
     if once:
         _require_alone(once, func.body)
+
+
+def _check_vectorized(loop: Any) -> None:
+    def visit(call: Any) -> None:
+        if (declared := op_of(call)) and any(isinstance(arg, tvm.ir.Tuple) for arg in call.args):
+            raise InvalidArgumentError(
+                f"T.nvvm.{declared.name} takes a list of registers, so it cannot stand in a vectorized loop. "
+                "Unroll the loop, or pass the whole vector as the list."
+            )
+
+    if loop.kind == tirx.ForKind.VECTORIZED:
+        tvm_ffi.structural_walk(loop.body, (tvm.ir.Call, visit))
 
 
 def _require_alone(calls: list[Any], body: Any) -> None:
