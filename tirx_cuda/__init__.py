@@ -5,20 +5,24 @@ from typing import TYPE_CHECKING, Any
 
 import tvm  # noqa: F401  (first, so that it loads the plugin before any part of this package is half imported)
 
-from .errors import Error
+from .errors import Error, FallbackWarning
 
 if TYPE_CHECKING:
     from .backend.kernel import Kernel
     from .frontends.compiling import compile
+    from .schedules import Epilogue, Gemm, pack_int4
 
 # `import tvm` imports this package, so its contents wait until they are used.
 _HOMES = {
+    "Epilogue": "schedules",
+    "Gemm": "schedules",
     "Kernel": "backend.kernel",
+    "pack_int4": "schedules",
     "compile": "frontends.compiling",
 }
 _MODULES = ("enums", "ffi", "nvgpu", "nvvm", "schedules", "sim")
 
-__all__ = ["Error", "Kernel", "compile"]
+__all__ = ["Epilogue", "Error", "FallbackWarning", "Gemm", "Kernel", "compile", "pack_int4"]
 
 
 def __getattr__(name: str) -> Any:

@@ -15,3 +15,7 @@ class TargetError(Error):
 
 class ToolchainError(Error):
     """NVRTC, the CUDA runtime or the GPU is missing, or refused the work."""
+
+
+class FallbackWarning(UserWarning):
+    """A matmul got a slower kernel than the chip's best."""

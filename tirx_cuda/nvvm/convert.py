@@ -240,3 +240,9 @@ def cvt_pack_integers(low: B32, high: B32, upper: B32 | None = None, *, dtype: S
     if upper:
         raise InvalidArgumentError(f"upper is given, but two {dtype} fill the register. Leave it out")
     return Ptx(f"cvt.pack.sat.{_scalar_type(dtype)}.s32 {RESULT}, {high}, {low};", result="uint32")
+
+
+@op(pure=True)
+def cvt_float16_bits(bits: B16) -> Ptx:
+    """The float32 of a float16 that an integer holds, for kernels that do without CUDA's header for that type."""
+    return Ptx(f"cvt.f32.f16 {RESULT}, {bits};", result="float32")

@@ -14,6 +14,7 @@ from .operands import (
     B32,
     B64,
     Address,
+    Bool,
     Outs,
     Pointer,
     Register,
@@ -141,6 +142,14 @@ def load(
         f"{prefetch_size(prefetch_bytes)}{data} {operand}, {address_in(address, space)}{policy};",
         needs=needs & cluster_needs(space, scope),
     )
+
+
+@op(examples=lambda: [{"registers": registers} for registers in (["uint8"], ["uint16"], ["float32"] * 4)])
+def load_or_zero(registers: Outs, address: Pointer, predicate: Bool) -> Ptx:
+    """`load` from global memory where `predicate` holds, and zeros elsewhere. It has no branch to hold loads back."""
+    plain = load.body(registers, address)
+    zeros = "".join(f"mov.b{max(16, register.bits)} {register}, 0;\n" for register in registers)
+    return replace(plain, text=f"{zeros}@{predicate} {plain.text}")
 
 
 @op(once=True)

@@ -1,0 +1,164 @@
+"""`Epilogue`: what happens to each sum before it is stored."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import tvm
+import tvm_ffi
+from tvm.tirx.script import builder as T
+
+from ..errors import InvalidArgumentError
+from ..nvgpu.packing import wide_type
+from ..nvgpu.statements import Expr, cast
+from .checks import require_alignment, require_choice
+
+INDICES = ("batch", "row", "column")
+INPUT_DTYPES = (
+    *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2", "bool"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+
+
+def _gelu_tanh(x: Expr) -> Expr:
+    """1 + tanh(u) is 2 sigmoid(2 u), which is quicker, and does not cancel for negative u."""
+    return x * T.sigmoid(x * (x * x * 0.044715 + 1.0) * (2 * math.sqrt(2 / math.pi)))
+
+
+ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
+    "relu": lambda x: T.Select(x < 0.0, T.float32(0), x),  # max would drop a NaN
+    "gelu": lambda x: x * 0.5 * (T.erf(x * math.sqrt(0.5)) + 1.0),
+    "gelu_tanh": _gelu_tanh,
+    "silu": lambda x: x * T.sigmoid(x),
+    "sigmoid": T.sigmoid,
+    "tanh": T.tanh,
+}
+
+
+@dataclass(frozen=True)
+class Input:
+    """A tensor that an epilogue reads.
+
+    `axes` says what it varies with, in the order in which it is stored: "n" for a bias, "mn" for a residual, "" for
+    a tensor of one element, and so on with "b". None is a number that is passed by value.
+    """
+
+    dtype: str
+    axes: str | None
+    alignment: int = 16
+
+    def __post_init__(self) -> None:
+        require_choice("An epilogue input's dtype", self.dtype, INPUT_DTYPES)
+        require_alignment("An epilogue input's alignment", self.alignment)
+        axes = "" if self.axes is None else self.axes
+        if not isinstance(axes, str) or not set(axes) <= set("bmn") or len(set(axes)) < len(axes):
+            raise InvalidArgumentError(
+                f"An epilogue input's axes are {axes!r}, but they must be distinct ones of b, m, n."
+            )
+        if self.axes is None and wide_type(self.dtype) != self.dtype:
+            raise InvalidArgumentError(f"A {self.dtype} cannot be passed by value. Pass it as float32.")
+
+
+class Epilogue:
+    """An elementwise TIR expression of the sum, or with `gated`, of the sums of A with two B's. It is a frozen value.
+
+        Epilogue(lambda x, bias: T.max(x + bias, 0.0), {"bias": Input("float16", "n")})
+
+    `function` gets the sums, then the inputs in order, and with `indexed` the int32 batch, row and column.
+    Floats narrower than float32 come as float32. Its result is rounded once, to the output's type.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Expr],
+        inputs: Mapping[str, Input] | None = None,
+        *,
+        gated: bool = False,
+        indexed: bool = False,
+        sum_dtype: str = "float32",
+    ) -> None:
+        require_choice("sum_dtype", sum_dtype, ("float32", "int32"))
+        self._inputs = tuple((inputs or {}).items())
+        for name, spec in self._inputs:
+            if not (isinstance(name, str) and name.isascii() and name.isidentifier() and isinstance(spec, Input)):
+                raise InvalidArgumentError(f"inputs has {name!r}: {spec!r}, but it must map plain names to an Input.")
+        self._gated, self._indexed, self._sum_dtype = gated, indexed, sum_dtype
+        dtypes = [sum_dtype] * (1 + gated) + [wide_type(spec.dtype) for _, spec in self._inputs]
+        dtypes += ["int32"] * len(INDICES) * indexed
+        self._variables = [tvm.tirx.Var(f"x{index}", dtype) for index, dtype in enumerate(dtypes)]
+        self._value = _checked(function(*self._variables), self._variables)
+        self._text = " ".join(self._value.script(verbose_expr=False).split())
+
+    @classmethod
+    def named(
+        cls,
+        *,
+        bias: str | None = None,
+        activation: str | None = None,
+        residual: str | None = None,
+        gated: bool = False,
+    ) -> Self:
+        """`activation(x + bias) + residual`, or gated, `activation(x + bias) * (x2 + bias2) + residual`.
+
+        `bias` and `residual` are dtypes. SwiGLU is `activation="silu", gated=True`.
+        """
+        require_choice("activation", activation, (None, *ACTIVATIONS))
+        inputs = {name: Input(bias, "n") for name in ("bias", "bias2")[: 1 + gated] if bias}
+        if residual:
+            inputs["residual"] = Input(residual, "mn")
+
+        def function(*values: Expr) -> Expr:
+            sums, others = list(values[: 1 + gated]), [cast(value, "float32") for value in values[1 + gated :]]
+            if bias:
+                sums = [value + others.pop(0) for value in sums]
+            result = ACTIVATIONS[activation](sums[0]) if activation else sums[0]
+            return sum(others, result * sums[1] if gated else result)
+
+        return cls(function, inputs, gated=gated)
+
+    @property
+    def inputs(self) -> dict[str, Input]:
+        return dict(self._inputs)
+
+    @property
+    def gated(self) -> bool:
+        return self._gated
+
+    def __call__(self, sums: list[Expr], inputs: list[Expr], indices: tuple[Expr, Expr, Expr]) -> Expr:
+        """The expression, on these values."""
+        values = [*sums, *inputs, *(indices if self._indexed else ())]
+        bound = {var: cast(value, str(var.ty.dtype)) for var, value in zip(self._variables, values, strict=True)}
+        return tvm_ffi.structural_map(self._value, (tvm.ir.Var, lambda var: bound.get(var, var)))
+
+    def with_inputs(self, inputs: Mapping[str, Input]) -> Self:
+        """The same expression, of inputs that are stored otherwise."""
+        count, last = 1 + self._gated, 1 + self._gated + len(self._inputs)
+        return type(self)(
+            lambda *values: self(list(values[:count]), list(values[count:last]), values[last:]),
+            inputs,
+            gated=self._gated,
+            indexed=self._indexed,
+            sum_dtype=self._sum_dtype,
+        )
+
+    def __repr__(self) -> str:
+        options = f"gated={self._gated}, indexed={self._indexed}, sum_dtype={self._sum_dtype!r}"
+        return f"Epilogue({self._text!r}, {self.inputs}, {options})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Epilogue) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash((self._text, self._inputs))
+
+
+def _checked(value: Any, variables: list[Any]) -> Expr:
+    if isinstance(value, int | float):
+        value = tvm.tirx.const(value)
+    if not tvm.ir.is_prim_expr(value) or value.ty.dtype.lanes != 1:
+        raise InvalidArgumentError(f"The epilogue's function gave {value!r}, but it must give a scalar TIR expression.")
+    if strangers := tvm.tirx.analysis.undefined_vars(value, variables):
+        names = ", ".join(str(var.name) for var in strangers)
+        raise InvalidArgumentError(f"The epilogue uses {names}, which is none of its arguments. Make it an input.")
+    return value

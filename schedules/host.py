@@ -1,0 +1,137 @@
+"""The host code around the templates: it checks the arguments, and picks a kernel."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from ..backend.artifact import DEPENDENT_TAG
+from ..backend.targets import Chip
+from ..nvgpu.statements import Expr, all_of, branches, cast, when
+from .arguments import Arguments, Tensor
+from .guards import check_arguments
+from .problem import Gemm, Operand
+from .templates import template_of
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The kernels of one problem.
+
+    `ranges` has each one's config, and the largest M that it takes; the last takes the rest. `general` is for calls
+    whose rows have a length that the others cannot take, or whose K is 0. Without it, such a call is refused.
+    """
+
+    ranges: tuple[tuple[int | None, Any], ...]
+    general: Any = None
+
+    def choices(self, problem: Gemm) -> list[tuple[str, Any]]:
+        """When each kernel runs, in words, and its config."""
+        choices = []
+        if self.general:
+            rules = [f"{axis} % {step} != 0" if step else f"{axis} == 0" for axis, step in _usual_extents(problem)]
+            choices.append((" or ".join(rules), self.general))
+        for limit, config in self.ranges:
+            choices.append((f"m <= {limit}" if limit else "otherwise" if choices else "always", config))
+        return choices
+
+
+def _usual_extents(problem: Gemm) -> list[tuple[str, int]]:
+    """What each extent that is given at the call should be a multiple of. A step of 0 says that it should not be 0."""
+    steps: dict[str, int] = {}
+    for operand in problem.ragged_operands():
+        axis = (operand.axes or "")[-1]
+        steps[axis] = max(steps.get(axis, 1), problem.vector(operand) * operand.block(axis))
+    return [*steps.items(), *[("k", 0)] * (problem.k is None)]
+
+
+def has_unusual_calls(problem: Gemm) -> bool:
+    return bool(_usual_extents(problem))
+
+
+def emit_gemm(arguments: Arguments, plan: Plan, chip: Chip) -> None:
+    problem, extents = arguments.problem, arguments.extents
+    if problem.is_empty:
+        return
+    with when(all_of(*(extents[axis] > 0 for axis in "bmn"))):
+        check_arguments(arguments)
+        arguments = replace(arguments, extents={axis: _narrow(axis, size) for axis, size in extents.items()})
+        usual = []
+        for axis, step in _usual_extents(problem):
+            usual.append(arguments.extents[axis] % step == 0 if step else arguments.extents[axis] > 0)
+            if plan.general is None:
+                arguments.require(
+                    usual[-1],
+                    f"This kernel needs {axis.upper()} to be {f'a multiple of {step}' if step else 'positive'}.",
+                )
+        for is_general in branches(plan.general is not None and T.Not(all_of(*usual))):
+            if is_general:
+                template_of(plan.general).emit(replace(arguments, problem=problem.for_any_length()), plan.general, chip)
+            else:
+                _emit_ranges(arguments, plan.ranges, chip)
+
+
+def _narrow(axis: str, extent: Expr) -> Expr:
+    return extent if isinstance(extent, int) else IRBuilder.name(axis, T.Bind(cast(extent, "int32")))
+
+
+def _emit_ranges(arguments: Arguments, ranges: Sequence[tuple[int | None, Any]], chip: Chip) -> None:
+    limit, config = ranges[0]
+    for taken in branches(limit is None or arguments.extents["m"] <= limit):
+        if taken:
+            template_of(config).emit(arguments, config, chip)
+        else:
+            _emit_ranges(arguments, ranges[1:], chip)
+
+
+def build_function(name: str, problem: Gemm, plan: Plan, chip: Chip, declare: Callable[[], Iterator[Arguments]]) -> Any:
+    """`declare` adds the function's parameters, and yields the problem's arguments: once, or inside loops."""
+    with IRBuilder() as builder, T.prim_func():
+        T.func_name(name)
+        # This tag lands on every kernel of the function, and one that does not wait would race.
+        if not problem.is_empty and all(config.dependent_launch for _, config in plan.choices(problem)):
+            T.func_attr({"tirx.kernel_launch_params": [DEPENDENT_TAG]})
+        for arguments in declare():
+            emit_gemm(arguments, plan, chip)
+        T.evaluate(0)
+    return builder.get()
+
+
+def pointer_to(name: str, buffer: Any, offset_bytes: Expr = 0) -> Expr:
+    """Untyped, so that a kernel needs no header for the buffer's dtype."""
+    return IRBuilder.name(name, T.Bind(T.handle_add_byte_offset(buffer.data, cast(offset_bytes, "int64"))))
+
+
+def declare_operands(problem: Gemm) -> Iterator[Arguments]:
+    """The parameters that a `Gemm` has when it is compiled by itself."""
+    extents = {axis: tvm.tirx.Var(axis, "int64") if size is None else size for axis, size in problem.extents.items()}
+    parameters = [(operand, _parameter(problem, operand, extents)) for operand in problem.operands]
+    tensors = {}
+    for operand, parameter in parameters:
+        if operand.axes is None:
+            tensors[operand.name] = Tensor(parameter)
+            continue
+        shape = operand.shape(extents)
+        compact = [functools.reduce(lambda a, b: a * b, shape[axis + 1 :], 1) for axis in range(len(shape))]
+        strides = dict(zip(operand.axes, list(parameter.strides) or compact, strict=False))
+        tensors[operand.name] = Tensor(pointer_to(operand.name, parameter), strides)
+    yield Arguments(problem, extents, tensors)
+
+
+def _parameter(problem: Gemm, operand: Operand, extents: dict[str, Expr]) -> Any:
+    if operand.axes is None:
+        return T.arg(operand.name, tvm.tirx.Var(operand.name, operand.dtype))
+    shape, strides = [cast(size, "int64") for size in operand.shape(extents)], None
+    if problem.strided and operand.axes:
+        strides = [tvm.tirx.Var(f"{operand.name}_{axis}_stride", "int64") for axis in operand.axes]
+        if operand.alignment > operand.size:
+            strides[-1] = cast(1, "int64")
+    return T.arg(operand.name, T.buffer(shape, operand.dtype, strides=strides, align=1, layout=None))
+
+
+def gemm_function(problem: Gemm, plan: Plan, chip: Chip) -> Any:
+    return build_function("gemm", problem, plan, chip, lambda: declare_operands(problem))

@@ -1,0 +1,155 @@
+"""Inputs for a problem, and its result in float64, by NumPy. It shares no code with the kernels."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import tvm
+from numpy.typing import NDArray
+
+from ..errors import InvalidArgumentError
+from .expressions import retype_floats
+from .problem import INT8, Gemm, Operand
+
+Array = NDArray[Any]
+
+
+def concrete_extents(problem: Gemm, **given: int) -> dict[str, int]:
+    """The problem's extents, with `given` for those that it leaves to the call. The batch is `b`."""
+    extents = {axis: given.get(axis) if size is None else size for axis, size in problem.extents.items()}
+    if missing := [axis for axis, size in extents.items() if size is None]:
+        raise InvalidArgumentError(f"The problem leaves {', '.join(missing)} to the call, so a value is needed.")
+    return {axis: size or 0 for axis, size in extents.items()}
+
+
+def make_arguments(problem: Gemm, *, seed: int = 0, exact: bool = False, **given: int) -> dict[str, Any]:
+    """Random arguments in order, with a poisoned output. `exact` ones are small enough that no sum is rounded."""
+    random, extents = np.random.default_rng(seed), concrete_extents(problem, **given)
+    return {each.name: _make(problem, each, extents, random, exact) for each in problem.operands}
+
+
+def _make(problem: Gemm, operand: Operand, extents: dict[str, int], random: np.random.Generator, exact: bool) -> Any:
+    shape, dtype = operand.shape(extents), np.dtype(operand.dtype)
+    values: Array
+    if operand.name == "out":
+        return np.full(
+            shape,
+            0x7F7F7F7F & (1 << 8 * dtype.itemsize) - 1 | (0x7FFF if dtype.itemsize == 2 else 0),
+            f"u{dtype.itemsize}",
+        ).view(dtype)
+    if operand.name == "group_sizes":
+        groups, rows = extents["b"], extents["m"]
+        contiguous = problem.grouping == "contiguous" and groups
+        values = (
+            random.multinomial(rows, random.dirichlet([4] * groups))
+            if contiguous
+            else random.integers(0, rows + 1, groups)
+        )
+    elif operand.name.endswith("_scale") and operand not in problem.epilogue_inputs:
+        values = 2.0 ** random.integers(-1, 2, shape) if exact else random.uniform(0.5, 1.5, shape)
+    elif problem.b_dtype == "int4" and operand in problem.weights:
+        values = random.integers(0, 256, shape, np.uint8)
+    elif exact or dtype.kind in "iub":
+        reach = 2 if exact or operand.dtype not in INT8 else 127
+        values = random.integers(-reach if dtype.kind not in "ub" else 0, reach + 1, shape, np.int8)
+    else:
+        values = random.standard_normal(shape, np.float32)
+    return values.astype(dtype)[0].item() if operand.axes is None else values.astype(dtype)
+
+
+def _spread(operand: Operand, array: Any, axes: str, extents: Mapping[str, int]) -> Array:
+    """The array with the axes in that order, and an element for each index. Those that it lacks have length 1."""
+    own = operand.axes or ""
+    values = np.asarray(array).reshape(np.shape(array) if own else ())
+    for position, axis in enumerate(own):
+        if operand.block(axis) > 1:
+            values = values.take(np.arange(extents[axis]) // operand.block(axis), position)
+    values = values.transpose([own.index(axis) for axis in axes if axis in own])
+    return values[tuple(slice(None) if axis in own else None for axis in axes)]
+
+
+def _matrix(
+    problem: Gemm, operand: Operand, arguments: Mapping[str, Any], axes: str, extents: Mapping[str, int]
+) -> Array:
+    values = _spread(operand, arguments[operand.name], axes, extents)
+    if problem.b_dtype == "int4" and operand in problem.weights:
+        shifts = np.arange(extents["k"], dtype=np.uint8)[:, None] % 2 * 4
+        values = (values >> shifts & 15).astype(np.int8) - problem.b_zero_point
+    scale = problem.scale_of(operand)
+    factor = 1.0 if scale is None else _spread(scale, arguments[scale.name], axes, extents).astype(np.float64)
+    return values.astype(np.float64) * factor
+
+
+def expected(problem: Gemm, arguments: Mapping[str, Any]) -> Array:
+    """The output in float64, not rounded. Rows that no group has are NaN, and a kernel leaves them as they were."""
+    extents = {"b": 1}
+    for operand in reversed(problem.operands):
+        shape = zip(operand.axes or "", np.shape(arguments[operand.name]), strict=False)
+        extents |= {axis: size for axis, size in shape if operand.block(axis) == 1}
+    a = _matrix(problem, problem.a, arguments, "bmk", extents)
+    weights = [_matrix(problem, b, arguments, "bkn", extents) for b in problem.weights]
+    inputs = [_spread(each, arguments[each.name], "bmn", extents) for each in problem.epilogue_inputs]
+    result = np.full(problem.out.shape(extents), np.nan)
+    finish, start = _epilogue(problem), 0
+    for batch in range(extents["b"]):
+        count = (
+            int(np.clip(arguments["group_sizes"][batch], 0, extents["m"] - start)) if problem.grouping else extents["m"]
+        )
+        rows = slice(start, start + count)
+        sums = [a[batch % len(a), rows] @ b[batch % len(b)] for b in weights]
+        own = [each[batch % len(each), rows if each.shape[1] > 1 else slice(None)] for each in inputs]
+        (result[batch] if result.ndim == 3 else result)[rows] = finish(sums, own, batch, start)
+        start += count * (problem.grouping == "contiguous")
+    return result
+
+
+def _epilogue(problem: Gemm) -> Any:
+    """The epilogue's expression with its floats widened, as TVM's CPU back end computes it."""
+    epilogue = problem.epilogue
+    if epilogue is None:
+        return lambda sums, *_: sums[0]
+    dtypes = ["float64"] * len(problem.weights)
+    dtypes += ["float64" if "float" in each.dtype else each.dtype for each in problem.epilogue_inputs]
+    shape, (batch, first) = (tvm.te.var("rows"), tvm.te.var("columns")), (tvm.te.var("batch"), tvm.te.var("first"))
+    tensors = [tvm.te.placeholder(shape, dtype) for dtype in dtypes]
+
+    def element(row: Any, column: Any) -> Any:
+        values, count = [tensor[row, column].asobject() for tensor in tensors], len(problem.weights)
+        value = epilogue(values[:count], values[count:], (batch, first + row, column))
+        return retype_floats(value, "float64").astype("float64")
+
+    function = tvm.te.create_prim_func([*tensors, tvm.te.compute(shape, element), batch, first])
+    compiled = tvm.tirx.build(function, "llvm")
+
+    def finish(sums: list[Array], inputs: list[Array], batch: int, first: int) -> Array:
+        arrays = [
+            np.broadcast_to(array, sums[0].shape).astype(dtype)
+            for array, dtype in zip(sums + inputs, dtypes, strict=True)
+        ]
+        result = tvm.runtime.empty(sums[0].shape, "float64")
+        compiled(*map(tvm.runtime.tensor, arrays), result, batch, first)
+        return np.asarray(result.numpy())
+
+    return finish
+
+
+def error_in_tolerances(problem: Gemm, out: Array, reference: Array) -> float:
+    """The worst error, where 1 is the most that right code gives on random inputs. It is NaN if an output is."""
+    written = ~np.isnan(reference)
+    actual, reference = out[written].astype(np.float64), reference[written]
+    if not reference.size:
+        return 0.0
+    typical = float(np.sqrt(np.mean(reference**2))) or 1.0
+    # Rounding the output, and the errors of the sums, which go with their typical size and not with their own.
+    of_sums = 2.0**-5 if problem.fast_accumulate else 2.0**-7 if problem.tf32 or "float8" in problem.dtype else 2.0**-10
+    if "int" in problem.out_dtype:
+        rounding = 1.0 if problem.epilogue or problem.a_scale or problem.b_scale else 0.5
+        return float(
+            np.max(np.abs(actual - reference) / (rounding + (problem.sum_dtype != "int32") * of_sums * typical))
+        )
+    info = ml_dtypes.finfo(out.dtype)
+    if out.itemsize == 1:
+        reference = np.clip(reference, float(info.min), float(info.max))
+    bound = float(info.eps) * np.abs(reference) + float(info.smallest_subnormal) + of_sums * typical
+    return float(np.max(np.abs(actual - reference) / bound))

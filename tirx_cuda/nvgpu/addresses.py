@@ -1,0 +1,22 @@
+"""Arithmetic on addresses in global memory."""
+
+import tvm
+from tvm.ir.op import register_op_attr
+from tvm.tirx.expr import CallEffectKind
+
+from .statements import Expr, cast
+
+# It is a `reinterpret` in disguise, since TVM's passes for narrow floats fail on that of a pointer.
+_OP = "tirx.nvgpu.address_bits"
+register_op_attr(_OP, "TCallEffectKind", CallEffectKind.Pure.value)
+register_op_attr(_OP, "TScriptPrinterName", "nvgpu.address_bits", level=20)
+tvm.tirx.op.register_intrin_lowering(_OP, target="default", f=lambda call: tvm.tirx.reinterpret("uint64", call.args[0]))
+
+
+def address_bits(pointer: Expr) -> Expr:
+    """A pointer as a uint64, in host or device code."""
+    return tvm.ir.Call(_OP, [pointer], ret_ty="uint64") if isinstance(pointer.ty, tvm.ir.PointerType) else pointer
+
+
+def offset_address(address: Expr, offset_bytes: Expr) -> Expr:
+    return address_bits(address) + cast(cast(offset_bytes, "int64"), "uint64")

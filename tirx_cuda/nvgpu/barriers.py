@@ -1,0 +1,128 @@
+"""Groups of mbarriers, and the ring of stages that is built from two of them."""
+
+from ..enums.nvvm import SharedSpace
+from ..errors import InvalidArgumentError
+from .cta import Cta
+from .statements import Expr, Piece, assign, cast, nvvm, variable, when
+
+
+class Barriers(Piece):
+    """`count` mbarriers in shared memory, each of which expects `arrivals` in a phase. The launch initialises them."""
+
+    def __init__(self, cta: Cta, count: int, arrivals: int) -> None:
+        if count < 1 or arrivals < 1:
+            raise InvalidArgumentError(f"count is {count} and arrivals is {arrivals}, but both must be at least 1.")
+        self.count, self.arrivals = count, arrivals
+        self._address = cta.allocate(8 * count, 8)
+        cta.prepare(self._initialise)
+
+    def __getitem__(self, index: Expr) -> Expr:
+        """The barrier's address."""
+        if isinstance(index, int) and not 0 <= index < self.count:
+            raise InvalidArgumentError(f"The index is {index}, but the group has {self.count} barriers.")
+        return self._address + cast(index * 8, "uint32")
+
+    def wait(self, index: Expr, parity: Expr) -> None:
+        nvvm.mbarrier_wait_parity(self[index], parity)
+
+    def arrive(self, index: Expr, rank: Expr = None) -> None:
+        """Arrive once, here or in the CTA of that rank."""
+        if rank is None:
+            nvvm.mbarrier_arrive(self[index])
+        else:
+            remote = nvvm.mapa(self[0], rank) + cast(index * 8, "uint32")
+            nvvm.mbarrier_arrive(remote, space=SharedSpace.shared_cluster)
+
+    def expect(self, index: Expr, size: Expr) -> None:
+        """Arrive once, and hold the phase until copies have brought `size` bytes."""
+        nvvm.mbarrier_arrive_expect_tx(self[index], size)
+
+    def _initialise(self) -> None:
+        for index in range(self.count):
+            nvvm.mbarrier_init(self[index], self.arrivals)
+
+
+class Cursor(Piece):
+    """A thread's place in a ring: the `stage`, and the `parity` of its laps."""
+
+    def __init__(self, stages: int) -> None:
+        self._stages = stages
+        self.stage = variable(0, "stage", "uint32")
+        self.parity = variable(0, "parity", "uint32")
+
+    def advance(self) -> None:
+        assign(self.stage, self.stage + 1)
+        with when(self.stage == self._stages):
+            assign(self.stage, 0)
+            assign(self.parity, self.parity ^ cast(1, "uint32"))
+
+    def skip(self, count: Expr) -> None:
+        """Pass over stages that others handle."""
+        ahead = variable(self.stage + cast(count, "uint32"), "ahead")
+        assign(self.stage, ahead % self._stages)
+        assign(self.parity, self.parity ^ (ahead // self._stages % 2))
+
+
+class Ring(Piece):
+    """The barriers of `stages` buffers that one thread fills, and that `readers` warps read.
+
+    With `multicast`, the CTAs of the cluster fill each other's stages, so a stage is free when all have read it.
+    """
+
+    def __init__(self, cta: Cta, stages: int, *, readers: int, multicast: bool = False) -> None:
+        self.cta, self.stages, self.writers = cta, stages, cta.cluster if multicast else 1
+        self.full = Barriers(cta, stages, 1)
+        self.empty = Barriers(cta, stages, readers * self.writers)
+
+    def writer(self) -> "RingWriter":
+        return RingWriter(self)
+
+    def reader(self) -> "RingReader":
+        return RingReader(self)
+
+
+class RingWriter(Cursor):
+    def __init__(self, ring: Ring) -> None:
+        super().__init__(ring.stages)
+        self._ring = ring
+
+    def acquire(self, size: Expr) -> Expr:
+        """Wait until the stage is free. Returns the barrier on which copies must then count `size` bytes."""
+        self._ring.empty.wait(self.stage, self.parity ^ cast(1, "uint32"))
+        self._ring.full.expect(self.stage, size)
+        return self._ring.full[self.stage]
+
+
+class RingReader(Cursor):
+    def __init__(self, ring: Ring) -> None:
+        super().__init__(ring.stages)
+        self._ring = ring
+
+    def wait(self) -> None:
+        """Wait until the stage is full."""
+        self._ring.full.wait(self.stage, self.parity)
+
+    def release(self, stage: Expr = None) -> None:
+        """The warp is done with this stage, or with an earlier one. Lanes that read it must have met since."""
+        ring, lane = self._ring, self._ring.cta.lane
+        with when(lane < ring.writers):
+            ring.empty.arrive(self.stage if stage is None else stage, lane if ring.writers > 1 else None)
+
+
+class Turns(Piece):
+    """Lets the first `count` warpgroups into a section one at a time, in order."""
+
+    def __init__(self, cta: Cta, count: int) -> None:
+        self._cta, self._ended = cta, Barriers(cta, count, 4)
+
+    def join(self) -> Expr:
+        """Returns the warpgroup's state, for `take`. The first one need not wait for its first turn."""
+        return variable(cast(self._cta.warpgroup == 0, "uint32"), "turn")
+
+    def take(self, state: Expr) -> None:
+        self._ended.wait(self._cta.warpgroup, state)
+        assign(state, state ^ cast(1, "uint32"))
+
+    def pass_on(self) -> None:
+        with when(self._cta.lane == 0):
+            self._ended.arrive((self._cta.warpgroup + 1) % self._ended.count)

@@ -1,0 +1,164 @@
+"""A kernel's CTA: its threads, its shared memory, and how it starts and ends."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import tvm
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from ..enums.nvvm import GridDepActionKind, SetMaxRegisterAction, ShflKind
+from ..errors import InvalidArgumentError
+from .statements import Expr, Piece, nvvm, outermost_frame, when
+
+MAX_SHARED_BYTES = 227 << 10
+_REGISTERS_PER_LANE = 512  # of the four warps that an SM runs side by side
+_ALIGNMENT = 1024  # the period of the widest swizzle
+
+
+def registers_at_launch(threads: int, resident: int = 1) -> int:
+    """The most that a thread can start with, if `resident` CTAs share an SM."""
+    return min(255, _REGISTERS_PER_LANE // -(-threads * resident // 128) // 8 * 8)
+
+
+class Cta(Piece):
+    """Describe a CTA in the host code, give it tiles, barriers and tensor maps, and then `launch` it.
+
+    Its indices are valid inside the launch: `index` in the grid, `rank` in the cluster, `thread`, `lane`, and
+    `warp`, which the assembler knows to be the same in all lanes.
+    """
+
+    def __init__(self, threads: int, *, cluster: int = 1, resident: int = 1) -> None:
+        if threads % 32 or not 32 <= threads <= 1024:
+            raise InvalidArgumentError(f"threads is {threads}, but it must be a multiple of 32 from 32 to 1024.")
+        if not 1 <= cluster <= 8:
+            raise InvalidArgumentError(f"cluster is {cluster}, but it must be from 1 to 8.")
+        self.threads, self.cluster, self.resident = threads, cluster, resident
+        self.index, self.thread, self.warp = (tvm.tirx.Var(name, "int32") for name in ("cta", "thread", "warp"))
+        self.rank: Expr = tvm.tirx.Var("rank", "int32") if cluster > 1 else 0
+        self.shared_bytes = 0
+        self._base = tvm.tirx.Var("shared", "uint32")
+        self._preparations: list[Callable[[], None]] = []
+        self._launched = False
+
+    @property
+    def lane(self) -> Expr:
+        return self.thread % 32
+
+    @property
+    def warpgroup(self) -> Expr:
+        return self.warp // 4
+
+    def allocate(self, size: int, alignment: int = _ALIGNMENT) -> Expr:
+        """The address of `size` bytes of shared memory."""
+        self._require_host("Shared memory")
+        start = -(-self.shared_bytes // alignment) * alignment
+        if start + size > MAX_SHARED_BYTES:
+            raise InvalidArgumentError(
+                f"The CTA needs {start} + {size} bytes of shared memory, but no chip has more than {MAX_SHARED_BYTES}."
+            )
+        self.shared_bytes = start + size
+        return self._base + tvm.tirx.const(start, "uint32")
+
+    def prepare(self, action: Callable[[], None]) -> None:
+        """Have one thread do `action` before any thread of the cluster starts its work."""
+        self._require_host("A barrier or a tensor map")
+        self._preparations.append(action)
+
+    def launch(self, grid: Expr) -> contextlib.AbstractContextManager[None]:
+        """The `with` block is the kernel. Its barriers are ready in the whole cluster, whose CTAs leave together."""
+        self._require_host("A launch")
+        return self._launch(grid, sys._getframe(1))
+
+    def sync(self) -> None:
+        """Wait for all threads of the cluster."""
+        if self.cluster > 1:
+            nvvm.cluster_arrive(aligned=False)
+            nvvm.cluster_wait(aligned=False)
+        else:
+            nvvm.warp_sync()
+            nvvm.barrier(0)
+
+    def meet(self, threads: int, barrier: Expr = 1) -> None:
+        """Wait for that many threads of this CTA, in whole warps, at one of the barriers 1 to 15."""
+        nvvm.barrier(barrier, threads)
+
+    def follow_previous_grid(self) -> None:
+        """In a dependent launch, a thread must do this before it touches global memory."""
+        nvvm.griddepcontrol(kind=GridDepActionKind.wait)
+
+    def start_next_grid(self) -> None:
+        nvvm.griddepcontrol(kind=GridDepActionKind.launch_dependents)
+
+    @contextlib.contextmanager
+    def _launch(self, grid: Expr, caller: FrameType) -> Iterator[None]:
+        self._launched = True
+        token = outermost_frame.set(caller)
+        try:
+            with T.attr({"tirx.device_entry": True}), T.attr({"tirx.launch_bounds_min_blocks_per_sm": self.resident}):
+                self._bind_indices(grid)
+                with self._shared_memory():
+                    self._start()
+                    yield
+                    if self.cluster > 1:
+                        self.sync()  # a peer may still be arriving on our barriers, or reading our memory
+        finally:
+            outermost_frame.reset(token)
+
+    def _bind_indices(self, grid: Expr) -> None:
+        if self.cluster > 1:
+            T.Bind(IRBuilder.name("cluster_rank", T.cta_id_in_cluster([self.cluster])), var=self.rank)
+        T.Bind(IRBuilder.name("cta_index", T.cta_id([grid])), var=self.index)
+        T.Bind(IRBuilder.name("thread_index", T.thread_id([self.threads])), var=self.thread)
+        T.Bind(nvvm.shfl_sync(self.thread // 32, 0, kind=ShflKind.idx), var=self.warp)
+
+    def _shared_memory(self) -> Any:
+        if not self.shared_bytes:
+            return contextlib.nullcontext()
+        memory = T.alloc_buffer((self.shared_bytes,), "uint8", scope="shared.dyn", align=_ALIGNMENT)
+        IRBuilder.name("shared_memory", memory)
+        T.Bind(tvm.backend.cuda.op.cuda_cvta_generic_to_shared(memory.ptr_to([0])), var=self._base)
+        return T.attr({"tirx.dyn_smem_bytes": self.shared_bytes})
+
+    def _start(self) -> None:
+        if not self._preparations:
+            return
+        with when(self.warp == 0), when(nvvm.elect_sync()):
+            for action in self._preparations:
+                action()
+            nvvm.fence_mbarrier_init()
+        if self.cluster > 1:
+            nvvm.cluster_arrive(relaxed=True, aligned=False)
+            nvvm.cluster_wait(aligned=False)
+        else:
+            self.sync()
+
+    def _require_host(self, what: str) -> None:
+        if self._launched:
+            raise InvalidArgumentError(f"{what} was asked for after cta.launch(). Move it before the launch.")
+
+
+class RegisterShares(Piece):
+    """How the warpgroups of a CTA share its registers. A sum that is too large would hang, so it is refused."""
+
+    def __init__(self, cta: Cta, counts: Sequence[int]) -> None:
+        self._counts, self._start = tuple(counts), registers_at_launch(cta.threads, cta.resident)
+        if len(counts) * 128 != cta.threads:
+            raise InvalidArgumentError(
+                f"There are {len(counts)} counts, but the CTA has {cta.threads / 128:g} warpgroups."
+            )
+        if sum(counts) > self._start * len(counts):
+            raise InvalidArgumentError(
+                f"The warpgroups ask for {' + '.join(map(str, counts))} = {sum(counts)} registers, "
+                f"but they start with {len(counts)} x {self._start} = {len(counts) * self._start}."
+            )
+
+    def claim(self, warpgroup: int) -> None:
+        """Every warpgroup must claim its share, or that of one with the same count."""
+        count = self._counts[warpgroup]
+        if count != self._start:
+            action = SetMaxRegisterAction.increase if count > self._start else SetMaxRegisterAction.decrease
+            nvvm.setmaxnreg(count=count, action=action)

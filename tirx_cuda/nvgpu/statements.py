@@ -1,0 +1,145 @@
+"""Statements for kernels that are written as plain Python. Each remembers the lines that made it, for reports.
+
+They add to the function that is being built, so they also work when TVMScript calls them.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from pathlib import Path
+from types import FrameType
+from typing import Any, TypeAlias
+
+import tvm
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from ..nvvm.op import OPS
+
+Expr: TypeAlias = Any
+"""A TIR expression, or a Python number where the value is known."""
+
+outermost_frame: ContextVar[FrameType | None] = ContextVar("outermost_frame", default=None)
+_PLUMBING = (__file__, contextlib.__file__)
+_PARSER = ("<ast>", str(Path(tvm.__file__).parent))  # it adds the script's line itself
+
+
+class Piece:
+    """The base of objects that TVMScript may hold in a variable."""
+
+    _is_meta_class = True
+
+
+@functools.lru_cache(maxsize=4096)
+def _span(places: tuple[tuple[str, int], ...]) -> Any:
+    return tvm.ir.SequentialSpan([tvm.ir.Span(tvm.ir.SourceName(file), line, line, 0, 0) for file, line in places])
+
+
+def located() -> Any:
+    places: list[tuple[str, int]] = []
+    frame, last = sys._getframe(1), outermost_frame.get()
+    while frame.f_back and not frame.f_code.co_filename.startswith(_PARSER):
+        if frame.f_code.co_filename not in _PLUMBING:
+            places.insert(0, (frame.f_code.co_filename, frame.f_lineno))
+        if frame is last:
+            break
+        frame = frame.f_back
+    return IRBuilder.current().with_source_span(_span(tuple(places))) if places else contextlib.nullcontext()
+
+
+def emit(call: Expr) -> None:
+    """Run a call, such as one of `T.nvvm`, for its effect."""
+    with located():
+        T.evaluate(call)
+
+
+def assign(target: Expr, value: Expr) -> None:
+    """Write a variable, or an element of `registers`."""
+    with located():
+        T.buffer_store(target.source, cast(value, str(target.ty.dtype)), list(target.indices))
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    return tvm.tirx.const(value, dtype) if isinstance(value, int | float) else T.cast(value, dtype)
+
+
+def registers(count: int, dtype: str, name: str = "r") -> Any:
+    """An array of each thread's own. It stays in registers as long as every index is known after unrolling."""
+    return IRBuilder.name(name, T.alloc_buffer((count,), dtype, scope="local"))
+
+
+def variable(value: Expr, name: str = "v", dtype: str | None = None) -> Expr:
+    """A thread's variable. It is also the way to compute a value once."""
+    target = registers(1, dtype or (str(value.ty.dtype) if isinstance(value, tvm.ir.Expr) else "int32"), name)[0]
+    assign(target, value)
+    return target
+
+
+@contextlib.contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    with contextlib.ExitStack() as frames:
+        if condition is not True:
+            frames.enter_context(T.If(condition))
+            frames.enter_context(T.Then())
+        yield
+
+
+def branches(condition: Expr) -> Iterator[bool]:
+    """`for taken in branches(c):` runs its body twice, to write the two sides of an `if`."""
+    if isinstance(condition, bool):
+        yield condition
+        return
+    with T.If(condition):
+        with T.Then():
+            yield True
+        with T.Else():
+            yield False
+
+
+@contextlib.contextmanager
+def repeat_while(condition: Expr) -> Iterator[None]:
+    with T.While(condition):
+        yield
+
+
+def serial(start: Expr, stop: Expr = None, *, unroll: bool | int = False) -> Iterator[Expr]:
+    """`for i in serial(n):` runs its body once, to write a loop."""
+    with T.serial(start, stop, unroll=unroll) as index:
+        yield IRBuilder.name("i", index)
+
+
+def unrolled(count: int) -> Iterator[Expr]:
+    """A loop that the CUDA compiler unrolls, which is much quicker to build than a Python one."""
+    return iter([0]) if count == 1 else serial(count, unroll=True)
+
+
+def ceil_div(value: Expr, divisor: Expr) -> Expr:
+    return (value + (divisor - 1)) // divisor
+
+
+def all_of(*conditions: Expr) -> Expr:
+    """A Python bool where that is known."""
+    unknown = [condition for condition in conditions if condition is not True]
+    return functools.reduce(T.And, unknown) if unknown else True
+
+
+def minimum(first: Expr, second: Expr) -> Expr:
+    return min(first, second) if isinstance(first, int) and isinstance(second, int) else T.min(first, second)
+
+
+class _Ops:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in OPS:
+            raise AttributeError(f"T.nvvm has no {name!r}.")
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            built = OPS[name](*args, **kwargs)
+            return built if built.ty.dtype.bits and built.ty.dtype.lanes else emit(built)
+
+        return call
+
+
+nvvm = _Ops()
+"""`T.nvvm` for plain Python: an op that has a value gives it, and any other is emitted as a statement."""

@@ -1,0 +1,1 @@
+"""Choosing configs: the cost model, and the search and records that improve on it."""
