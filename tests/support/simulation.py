@@ -2,6 +2,7 @@
 
 import functools
 from typing import NamedTuple
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -49,6 +50,12 @@ def block_scaled(rows, k, element, block, seed=0):
     scales = np.random.default_rng(seed).choice(choices, (rows, k // block))
     values = elements.astype(np.float64) * scales.repeat(block, axis=1)
     return BlockScaled(packed(elements), scales.astype(dtype).view(np.uint8), values)
+
+
+def edited_ptx(edit):
+    """A context in which `Kernel.simulate` runs `edit(ptx)`."""
+    launch = sim.launch
+    return mock.patch.object(sim, "launch", lambda ptx, **options: launch(edit(ptx), **options))
 
 
 def _launch(ptx, args, *, grid=1, block=32, cluster=1, **options):

@@ -126,6 +126,7 @@ class _Fragment:
         """Checks the access. Returns the memory's words, and for each half of a register the index of its word."""
         lane, column = split_address(_same_in_all(warp, lanes, self.read_address))
         own = warp.index % 4 * WARP_SIZE
+        lane += own if lane < WARP_SIZE else 0  # the chip supplies the warp's quarter, and kernels rely on it
         if not own <= lane <= own + WARP_SIZE - self.lanes:
             raise AddressError(
                 f"Out of bounds: lanes {lane} to {lane + self.lanes - 1} of tensor memory. "
