@@ -1,6 +1,6 @@
 """The host code around the templates: it checks the arguments, and picks a kernel."""
 
-import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -109,28 +109,38 @@ def pointer_to(name: str, buffer: Any, offset_bytes: Expr = 0) -> Expr:
 def declare_operands(problem: Gemm) -> Iterator[Arguments]:
     """The parameters that a `Gemm` has when it is compiled by itself."""
     extents = {axis: tvm.tirx.Var(axis, "int64") if size is None else size for axis, size in problem.extents.items()}
-    parameters = [(operand, _parameter(problem, operand, extents)) for operand in problem.operands]
-    tensors = {}
-    for operand, parameter in parameters:
-        if operand.axes is None:
-            tensors[operand.name] = Tensor(parameter)
-            continue
-        shape = operand.shape(extents)
-        compact = [functools.reduce(lambda a, b: a * b, shape[axis + 1 :], 1) for axis in range(len(shape))]
-        strides = dict(zip(operand.axes, list(parameter.strides) or compact, strict=False))
-        tensors[operand.name] = Tensor(pointer_to(operand.name, parameter), strides)
-    yield Arguments(problem, extents, tensors)
+    parameters = [_parameter(operand, extents) for operand in problem.operands]
+    arguments = Arguments(problem, extents, {})
+    for operand, parameter in zip(problem.operands, parameters, strict=True):
+        arguments.tensors[operand.name] = (
+            Tensor(parameter)
+            if operand.axes is None
+            else Tensor(pointer_to(operand.name, parameter), _strides(arguments, operand, parameter))
+        )
+    yield arguments
 
 
-def _parameter(problem: Gemm, operand: Operand, extents: dict[str, Expr]) -> Any:
+def _parameter(operand: Operand, extents: dict[str, Expr]) -> Any:
     if operand.axes is None:
         return T.arg(operand.name, tvm.tirx.Var(operand.name, operand.dtype))
-    shape, strides = [cast(size, "int64") for size in operand.shape(extents)], None
-    if problem.strided and operand.axes:
-        strides = [tvm.tirx.Var(f"{operand.name}_{axis}_stride", "int64") for axis in operand.axes]
-        if operand.alignment > operand.size:
-            strides[-1] = cast(1, "int64")
+    shape = [cast(size, "int64") for size in operand.shape(extents)]
+    # Left free, since TVM's own check would refuse the strides that libraries give to empty tensors.
+    strides = [tvm.tirx.Var(f"{operand.name}_stride{axis}", "int64") for axis in range(len(shape))]
     return T.arg(operand.name, T.buffer(shape, operand.dtype, strides=strides, align=1, layout=None))
+
+
+def _strides(arguments: Arguments, operand: Operand, buffer: Any) -> dict[str, Expr]:
+    shape, strides = operand.shape(arguments.extents), list(buffer.strides)
+    if not arguments.problem.strided:
+        fixed, rule = range(len(shape)), "be contiguous. Use tirx_cuda.matmul, or compile with strided=True"
+    else:
+        fixed, rule = range(len(shape))[-1:][: operand.alignment > operand.size], "have a last stride of 1"
+    is_filled = all_of(*(cast(size, "int64") > 0 for size in shape))
+    for axis in fixed:
+        given, strides[axis] = strides[axis], math.prod(shape[axis + 1 :])
+        is_wrong = all_of(is_filled, cast(shape[axis], "int64") > 1, given != cast(strides[axis], "int64"))
+        arguments.require(T.Not(is_wrong), f"The strides of {operand.name} are wrong: it must {rule}.")
+    return dict(zip(operand.axes or "", strides, strict=False))
 
 
 def gemm_function(problem: Gemm, plan: Plan, chip: Chip) -> Any:

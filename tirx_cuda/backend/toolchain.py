@@ -12,7 +12,7 @@ from .source_lines import annotate_ptx
 
 # What NVRTC lacks of the host's headers.
 _PRELUDE = """\
-struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };
+typedef struct alignas(64) CUtensorMap_st { unsigned long long opaque[16]; } CUtensorMap;
 #define INFINITY __int_as_float(0x7f800000)
 """
 # TVM asks libcu++ for eight typedefs, which takes longer than compiling a GEMM.

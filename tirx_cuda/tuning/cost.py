@@ -18,11 +18,13 @@ from ..schedules.wgmma_loop import is_promoted
 _HERTZ = 1.75e9
 # In bytes for each cycle of an SM.
 _SHARED_RATE = 128
-_L2_RATE_ALONE = 64
-_L2_RATE_SHARED = 44  # while all SMs load
+_L2_RATE_ALONE = 56
+_L2_RATE_SHARED = 42  # while all SMs load
+_STREAM_RATE = 20  # from DRAM
 _DRAM_EFFICIENCY = 0.9
 # In cycles.
 _START = 2500
+_HIDDEN_START = 1200  # where the CTA starts beside the previous kernel's
 _CLUSTER_START = 300
 _LOAD_LATENCY = 1400
 _STEP = 24  # the barriers of a stage
@@ -79,6 +81,10 @@ class Model:
     def l2_rate(self, busy_sms: int) -> float:
         return min(_L2_RATE_ALONE, _L2_RATE_SHARED * self.chip.sms / busy_sms)
 
+    def with_dram(self, busy: float, busy_sms: int) -> float:
+        """Few SMs cannot keep enough loads in flight to fill the memory bus."""
+        return _overlapped(busy, self.dram_cycles * max(1, self.dram_rate / (_STREAM_RATE * busy_sms)))
+
     @functools.cached_property
     def instructions_per_output(self) -> float:
         problem, weights = self.problem, [1.5 + 2 * len(finishing_operands(self.problem))]
@@ -128,7 +134,9 @@ def _hopper(model: Model, config: HopperConfig) -> float:
         busy = loop + (waves - 1) * max(loop, (loop + epilogue) / 2)
     else:
         busy = loop + (waves - 1) * (loop + epilogue)
-    return _overlapped(busy, model.dram_cycles) + epilogue + _CLUSTER_START * (cluster > 1)
+    if config.stages < 4:
+        busy *= 1.05  # one slow load stalls so short a ring
+    return model.with_dram(busy, min(tiles, slots) * cluster) + epilogue + _CLUSTER_START * (cluster > 1)
 
 
 def _split(model: Model, config: SplitConfig) -> float:
@@ -150,7 +158,8 @@ def _split(model: Model, config: SplitConfig) -> float:
     busy = each_sm * step * ceil_div(model.sizes.k, depth * config.split_k) + (ceil_div(each_sm, together) - 1) * (
         ending + _START
     )
-    return _overlapped(busy, model.dram_cycles) + ending
+    is_hidden = config.dependent_launch and split.resident_ctas(problem, config, chip) > each_sm
+    return model.with_dram(busy, min(ctas, sms)) + ending - _HIDDEN_START * is_hidden
 
 
 def _portable(model: Model, config: PortableConfig) -> float:
@@ -168,7 +177,7 @@ def _portable(model: Model, config: PortableConfig) -> float:
         _LOAD_LATENCY / (config.stages - 1 if narrowest >= 4 else 1) / together,
     )
     tile = step * ceil_div(model.sizes.k, depth) + model.epilogue_cycles(config.tile_m * config.tile_n)
-    return _overlapped(each_sm * tile, model.dram_cycles)
+    return model.with_dram(each_sm * tile, min(tiles, model.chip.sms))
 
 
 ESTIMATES: dict[type, Callable[[Model, Any], float]] = {
