@@ -180,6 +180,10 @@ class Warp(_HasUnits):
         acquire_fence(clock)
         return clock
 
+    def acquire_fence(self) -> None:
+        acquire_fence(self.clock)
+        self.convergences += 1  # the release may come from another lane, and lanes share one clock
+
     def tick(self) -> None:
         self.clock[self.agent] = self.clock[self.agent + READS] = self.clock[self.agent] + 1
 

@@ -2,7 +2,7 @@
 
 from ..decoding import Decoder, do_nothing, instruction
 from ..lanes import Lanes
-from ..ordering import INIT_FENCED, PROXY_FENCED, SCOPES, acquire_fence, cover, release_fence
+from ..ordering import INIT_FENCED, PROXY_FENCED, SCOPES, cover, release_fence
 from ..program import Run
 from ..threads import Warp
 
@@ -18,7 +18,7 @@ def memory_fence(d: Decoder) -> Run:
             warp.clock[warp.agent + INIT_FENCED] = warp.clock[warp.agent]
         elif warp.checks:
             if order != "release":
-                acquire_fence(warp.clock)
+                warp.acquire_fence()
             if order != "acquire":
                 release_fence(warp.clock, scope)
         warp.tick()

@@ -10,7 +10,7 @@ from ..decoding import Decoder, do_nothing, instruction
 from ..errors import AddressError, PTXError
 from ..lanes import FLOAT_TYPES, TYPE_BITS, WARP_SIZE, Array, Lanes, dtype_of, uniform
 from ..memory import POISON, Span
-from ..ordering import ANY_RELEASE, READS, SCOPES, acquire_fence, relaxed, release_fence
+from ..ordering import ANY_RELEASE, READS, SCOPES, relaxed, release_fence
 from ..program import Run, Wait
 from ..threads import Warp
 from .floating import elementwise
@@ -105,7 +105,7 @@ class _Operation:
             if warp.clock.get(who.agent + READS, 0) < clock[who.agent] or self.acquires:
                 warp.acquire(relaxed(clock, who.distance(warp.identity)))
         if self.acquires:
-            acquire_fence(warp.clock)
+            warp.acquire_fence()
 
 
 def _poll(warp: Warp, span: Span, rows: Array) -> Wait | None:

@@ -6,7 +6,7 @@ from ... import numerics
 from ..accesses import contiguous, load, store, window_at
 from ..asynchronous import Issue, Stamp
 from ..decoding import Decoder, Pointer, instruction
-from ..errors import AddressError, PTXError, TrapError
+from ..errors import AddressError, PTXError, TrapError, UnsupportedError
 from ..lanes import Array, Lanes
 from ..memory import Span
 from ..ordering import SCOPES
@@ -41,6 +41,8 @@ def _four_rows(tensor: Tensor, corner: list[int]) -> Box:
 @instruction("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor")
 def tensor_copy(d: Decoder) -> Run:
     reducer, (to_space, from_space) = reducer_of(d), (d.space(), d.space())
+    if d.match("im2col.*"):
+        raise UnsupportedError("the simulator does not model the im2col modes")
     four_rows = d.take("tile", "tile::gather4", "tile::scatter4") not in ("tile", None)
     if loads := to_space != "global":
         shared, (tensor_map, coordinates) = d.pointer(to_space), _tensor_operand(d, four_rows)
