@@ -18,8 +18,8 @@ Loaded = dict[str, list[Expr]]
 
 
 def finishing_operands(problem: Gemm) -> list[Operand]:
-    scales = [problem.scale_of(operand) for operand in (problem.a, *problem.weights)]
-    return [*(scale for scale in scales if scale and not scale.blocks), *problem.epilogue_inputs]
+    scales = [problem.outer_scale_of(operand) for operand in (problem.a, *problem.weights)]
+    return [*(scale for scale in scales if scale), *problem.epilogue_inputs]
 
 
 class Finisher:
@@ -83,8 +83,8 @@ class Finisher:
         problem, place = self._problem, self._place
         values = {name: each[at % len(each)] for name, each in (self._constants | loaded).items()}
         for index, weights in enumerate(problem.weights):
-            for scale in (problem.scale_of(problem.a), problem.scale_of(weights)):
-                if scale and not scale.blocks:
+            for scale in (problem.outer_scale_of(problem.a), problem.outer_scale_of(weights)):
+                if scale:
                     sums[index] = cast(sums[index], "float32") * values[scale.name]
         if problem.epilogue is None:
             return sums[0]

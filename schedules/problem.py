@@ -13,16 +13,17 @@ from ..nvgpu.statements import Expr, ceil_div
 from ..nvgpu.tiles import size_of
 from .checks import require_alignment, require_choice
 from .epilogue import Epilogue
+from .formats import FLOAT8 as FLOAT8
+from .formats import SCALE_LAYOUTS, SCALINGS, SUB_BYTE, TILE_BYTES, TILE_COLUMNS, TILE_ROWS, Scaling, packing
 
 MAX_EXTENT = (1 << 31) - (1 << 16)  # coordinates are int32, also in the padding of the last tile
 HALVES = ("float16", "bfloat16")
-FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 INT8 = ("int8", "uint8")
 _OUT_DTYPES = (*HALVES, "float32", "int32", *FLOAT8, *INT8)
 # A's type, and those that B may then have.
 _PAIRS = {
     **{dtype: (dtype, "int4") for dtype in HALVES},
-    **dict.fromkeys(FLOAT8, FLOAT8),
+    **dict.fromkeys((*FLOAT8, *SUB_BYTE), (*FLOAT8, *SUB_BYTE)),
     **dict.fromkeys(INT8, INT8),
     "float32": ("float32",),
 }
@@ -39,6 +40,7 @@ class Operand(NamedTuple):
     axes: str | None  # of b, m, n and k, outermost first; None for a number
     alignment: int = 1  # of its address and, where they are free, its strides
     blocks: tuple[int, ...] = ()  # how much of each axis an element covers, where that is not 1
+    per_block: int = 1  # the elements that a block of the last axis takes
 
     @property
     def size(self) -> int:
@@ -50,7 +52,8 @@ class Operand(NamedTuple):
     def shape(self, extents: dict[str, Expr]) -> tuple[Expr, ...]:
         """None stands for an extent that is None."""
         sizes = [(extents[axis], self.block(axis)) for axis in self.axes or ""]
-        return tuple(size if block == 1 or size is None else ceil_div(size, block) for size, block in sizes) or (1,)
+        shape = [size if block == 1 or size is None else ceil_div(size, block) for size, block in sizes] or [1]
+        return tuple(shape) if self.per_block == 1 else (*shape[:-1], shape[-1] * self.per_block)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +75,9 @@ class Gemm:
     out_alignment: int = 16
     a_scale: str | None = None
     b_scale: str | None = None
+    a_scale_layout: str = "blocked"
+    b_scale_layout: str = "blocked"
+    tensor_scales: bool = False
     b_zero_point: int = 8
     tf32: bool = False
     fast_accumulate: bool = False
@@ -88,7 +94,7 @@ class Gemm:
         require_choice(f"With dtype {self.dtype}, b_dtype", self.b_dtype, _PAIRS[self.dtype])
         settle("out_dtype", dtype_name(self.out_dtype) or self._default_out_dtype())
         require_choice("out_dtype", self.out_dtype, _OUT_DTYPES)
-        for name in ("strided", "tf32", "fast_accumulate"):
+        for name in ("strided", "tf32", "fast_accumulate", "tensor_scales"):
             require_choice(name, getattr(self, name), (False, True))
         for name in ("a_alignment", "b_alignment", "out_alignment"):
             require_alignment(name, getattr(self, name))
@@ -123,13 +129,24 @@ class Gemm:
             )
 
     def _check_scales(self) -> None:
-        blocks = _FLOAT8_BLOCKS if self.dtype in FLOAT8 else ()
-        require_choice(f"With dtype {self.dtype}, a_scale", self.a_scale, (*_WHOLE_SCALES, *blocks[:1]))
-        require_choice(
-            f"With b_dtype {self.b_dtype}, b_scale",
-            self.b_scale,
-            (*_WHOLE_SCALES, *(_INT4_GROUPS if self.b_dtype == "int4" else blocks)),
-        )
+        dtypes, blocks = {self.dtype, self.b_dtype}, _FLOAT8_BLOCKS if self.dtype in FLOAT8 else ()
+        scalings = [name for name, scaling in SCALINGS.items() if dtypes <= set(scaling.elements)]
+        others = () if dtypes & SUB_BYTE.keys() else (*_WHOLE_SCALES, *blocks[:1])
+        require_choice(f"With {' and '.join(sorted(dtypes))}, a_scale", self.a_scale, (*others, *scalings))
+        if self.scaling:
+            self._check_block_scaling(self.scaling)
+        else:
+            require_choice(
+                f"With b_dtype {self.b_dtype} and a_scale {self.a_scale!r}, b_scale",
+                self.b_scale,
+                (*_WHOLE_SCALES, *(_INT4_GROUPS if self.b_dtype == "int4" else blocks)),
+            )
+            for name, default in (
+                ("a_scale_layout", "blocked"),
+                ("b_scale_layout", "blocked"),
+                ("tensor_scales", False),
+            ):
+                require_choice(f"Without mx or nvfp4 scales, {name}", getattr(self, name), (default,))
         require_choice("b_zero_point", self.b_zero_point, range(16) if self.b_dtype == "int4" else (8,))
         if self.b_dtype == "int4" and (not self.b_layout.endswith("nk") or (self.k or 0) % 32):
             raise InvalidArgumentError(
@@ -139,6 +156,27 @@ class Gemm:
             raise InvalidArgumentError(
                 "fast_accumulate is for float8 without block scales, whose sums can stay in wgmma."
             )
+
+    def _check_block_scaling(self, scaling: Scaling) -> None:
+        require_choice(f"With a_scale {self.a_scale!r}, b_scale", self.b_scale, (self.a_scale,))
+        require_choice("a_scale_layout", self.a_scale_layout, SCALE_LAYOUTS)
+        require_choice("b_scale_layout", self.b_scale_layout, SCALE_LAYOUTS)
+        if self.grouping == "contiguous":
+            require_choice("A contiguous group starts at any row, so a_scale_layout", self.a_scale_layout, ("plain",))
+        if self.k is None or self.k % scaling.block:
+            raise InvalidArgumentError(
+                f"k is {self.k}, but with {self.a_scale} scales it must be given, and a multiple of {scaling.block}."
+            )
+        for name, dtype, layout in (("a", self.dtype, self.a_layout), ("b", self.b_dtype, self.b_layout)):
+            if dtype in SUB_BYTE and not layout.endswith("k"):
+                raise InvalidArgumentError(
+                    f"{name}_layout is {layout!r}, but {dtype} is packed along K, so k goes last."
+                )
+
+    @property
+    def scaling(self) -> Scaling | None:
+        """The scales that the tensor cores apply themselves, if any."""
+        return SCALINGS.get(self.a_scale or "")
 
     @property
     def batched(self) -> bool:
@@ -158,16 +196,13 @@ class Gemm:
 
     @functools.cached_property
     def a(self) -> Operand:
-        return Operand("a", self.dtype, self.a_layout, self.a_alignment)
+        return _matrix("a", self.dtype, self.a_layout, self.a_alignment)
 
     @functools.cached_property
     def weights(self) -> tuple[Operand, ...]:
         """B, or the two of a gated epilogue."""
-        packed = self.b_dtype == "int4"
-        blocks = (1,) * (len(self.b_layout) - 1) + (2,) if packed else ()
         names = ("b", "b2") if self.epilogue and self.epilogue.gated else ("b",)
-        dtype = "uint8" if packed else self.b_dtype
-        return tuple(Operand(name, dtype, self.b_layout, self.b_alignment, blocks) for name in names)
+        return tuple(_matrix(name, self.b_dtype, self.b_layout, self.b_alignment) for name in names)
 
     @functools.cached_property
     def out(self) -> Operand:
@@ -180,14 +215,34 @@ class Gemm:
         if kind is None:
             return None
         name, batch = f"{operand.name}_scale", "b" * ("b" in (operand.axes or ""))
+        if scaling := self.scaling:
+            axes, outer = f"{batch}{axis}k", (1,) * len(batch)
+            if self.scale_layout(operand) == "blocked":
+                return Operand(
+                    name, scaling.dtype, axes, 16, (*outer, TILE_ROWS, TILE_COLUMNS * scaling.block), TILE_BYTES
+                )
+            alignment = math.gcd(TILE_COLUMNS, (self.k or 0) // scaling.block)
+            return Operand(name, scaling.dtype, axes, alignment, (*outer, 1, scaling.block))
         dtype = self.dtype if self.b_dtype == "int4" and axis == "n" else "float32"
         if kind in _WHOLE_SCALES:
             return Operand(name, dtype, batch + axis * (kind == "row"))
         return Operand(name, dtype, f"{batch}{axis}k", blocks=(*[1] * len(batch), *map(int, kind.split("x"))))
 
+    def scale_layout(self, operand: Operand) -> str:
+        return self.a_scale_layout if operand.name == "a" else self.b_scale_layout
+
+    def outer_scale_of(self, operand: Operand) -> Operand | None:
+        """The scale of A or of a B that does not change along K, and so can be applied to the sums."""
+        if self.tensor_scales:
+            return Operand(f"{operand.name}_tensor_scale", "float32", "b" * ("b" in (operand.axes or "")))
+        scale = self.scale_of(operand)
+        return None if scale is None or scale.blocks else scale
+
     @functools.cached_property
     def scale_depth(self) -> int | None:
         """How much of K shares a scale, if the scales change along K."""
+        if self.scaling:
+            return self.scaling.block
         return next(
             (int(kind.split("x")[1]) for kind in (self.a_scale, self.b_scale) if kind not in _WHOLE_SCALES and kind),
             None,
@@ -205,7 +260,8 @@ class Gemm:
     @functools.cached_property
     def operands(self) -> tuple[Operand, ...]:
         """The built function's arguments, in order."""
-        scales = [scale for operand in (self.a, *self.weights) if (scale := self.scale_of(operand))]
+        found = (find(operand) for find in (self.scale_of, self.outer_scale_of) for operand in (self.a, *self.weights))
+        scales = dict.fromkeys(scale for scale in found if scale)
         sizes = [Operand("group_sizes", "int32", "b")] if self.grouping else []
         return (self.a, *self.weights, *scales, *sizes, *self.epilogue_inputs, self.out)
 
@@ -230,6 +286,13 @@ class Gemm:
             inputs |= {name: replace(inputs[name], alignment=1) for name in ragged & inputs.keys()}
             changes["epilogue"] = self.epilogue.with_inputs(inputs)
         return replace(self, **changes)
+
+
+def _matrix(name: str, dtype: str, axes: str, alignment: int) -> Operand:
+    if dtype != "int4" and dtype not in SUB_BYTE:
+        return Operand(name, dtype, axes, alignment)
+    count, size = (2, 1) if dtype == "int4" else packing(dtype)
+    return Operand(name, "uint8", axes, alignment, (*[1] * (len(axes) - 1), count), size)
 
 
 def dtype_name(dtype: Any) -> str:

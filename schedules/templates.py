@@ -40,6 +40,8 @@ def template_of(config: Any) -> Template:
 
 
 def why_not(problem: Gemm, config: Any, chip: Chip) -> str | None:
+    if problem.scaling and not getattr(template_of(config), "APPLIES_BLOCK_SCALES", False):
+        return f"{problem.a_scale} scales need tcgen05.mma, which only the templates for b200 and b300 use"
     return next(template_of(config).objections(problem, config, chip), None)
 
 
@@ -51,5 +53,5 @@ def require_legal(problem: Gemm, config: Any, chip: Chip) -> None:
 def legal_configs(problem: Gemm, chip: Chip) -> Iterator[Any]:
     for template in TEMPLATES.values():
         for config in template.candidates(problem, chip):
-            if next(template.objections(problem, config, chip), None) is None:
+            if why_not(problem, config, chip) is None:
                 yield config
