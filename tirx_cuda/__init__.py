@@ -10,6 +10,7 @@ from .errors import Error, FallbackWarning
 if TYPE_CHECKING:
     from .backend.kernel import Kernel
     from .frontends.compiling import compile
+    from .frontends.matmul import matmul
     from .schedules import Epilogue, Gemm, pack_int4
 
 # `import tvm` imports this package, so its contents wait until they are used.
@@ -19,10 +20,11 @@ _HOMES = {
     "Kernel": "backend.kernel",
     "pack_int4": "schedules",
     "compile": "frontends.compiling",
+    "matmul": "frontends.matmul",
 }
 _MODULES = ("enums", "ffi", "nvgpu", "nvvm", "schedules", "sim")
 
-__all__ = ["Epilogue", "Error", "FallbackWarning", "Gemm", "Kernel", "compile", "pack_int4"]
+__all__ = ["Epilogue", "Error", "FallbackWarning", "Gemm", "Kernel", "compile", "matmul", "pack_int4"]
 
 
 def __getattr__(name: str) -> Any:

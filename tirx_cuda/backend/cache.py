@@ -25,7 +25,7 @@ def _compiler_fingerprint() -> bytes:
     package = Path(__file__).parent.parent
     tools = ("apache-tvm", "apache-tvm-ffi", "nvidia-cuda-nvrtc", "nvidia-cuda-nvcc")
     digest = hashlib.sha256(" ".join(map(version, tools)).encode())
-    for part in ("backend", "enums", "ffi", "numerics", "nvgpu", "nvvm", "schedules"):
+    for part in ("backend", "enums", "ffi", "frontends", "numerics", "nvgpu", "nvvm", "schedules"):
         for path in sorted((package / part).rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.digest()

@@ -1,0 +1,20 @@
+"""The `tirx-cuda` command."""
+
+import sys
+
+import typer
+
+from ..errors import Error
+from .doctor import doctor
+from .gemm import gemm
+
+app = typer.Typer(help="Tensor-core GEMMs for Apache TVM.", no_args_is_help=True, add_completion=False)
+app.command()(gemm)
+app.command()(doctor)
+
+
+def main() -> None:
+    try:
+        app()
+    except (Error, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,113 @@
+"""`tirx-cuda gemm`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import tvm
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from ..backend import driver, targets
+from ..backend.kernel import Kernel
+from ..errors import InvalidArgumentError
+from ..frontends.compiling import compile
+from ..schedules import Epilogue, Gemm, reference
+
+_DEFAULT_TARGET = "tirx_cuda/h100"
+
+
+def parse_shape(text: str) -> tuple[int, int, int]:
+    if not (found := re.fullmatch(r"\s*(\d+)\s*[xX\u00d7]\s*(\d+)\s*[xX\u00d7]\s*(\d+)\s*", text)):
+        raise InvalidArgumentError(f"The shape is {text!r}, but it must be MxNxK, such as 1024x1024x1024.")
+    return int(found[1]), int(found[2]), int(found[3])
+
+
+def gemm(
+    shape: Annotated[str, typer.Argument(metavar="MxNxK")],
+    dtype: Annotated[str, typer.Option(help="Of A and B. float32 runs as tf32.")] = "bfloat16",
+    out_dtype: Annotated[str, typer.Option(help="By default that of A, where that is 16 or 32 bits.")] = "",
+    a_layout: Annotated[str, typer.Option(help="mk or km.")] = "mk",
+    b_layout: Annotated[str, typer.Option(help="nk or kn.")] = "nk",
+    activation: Annotated[str | None, typer.Option(help="relu, gelu, gelu_tanh, silu, sigmoid or tanh.")] = None,
+    target: Annotated[str | None, typer.Option(help=f"By default the local GPU, or else {_DEFAULT_TARGET}.")] = None,
+    simulate: Annotated[bool, typer.Option("--simulate", help="Use the simulator even if there is a GPU.")] = False,
+    run: Annotated[bool, typer.Option(help="Run and check it, or only build it.")] = True,
+    emit: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write the TIR, CUDA and PTX here.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="Of the inputs.")] = 0,
+) -> None:
+    """Build one GEMM, run it, and check it against NumPy."""
+    m, n, k = parse_shape(shape)
+    problem = Gemm(
+        m=m,
+        n=n,
+        k=k,
+        dtype=dtype,
+        out_dtype=out_dtype,
+        a_layout=a_layout,
+        b_layout=b_layout,
+        tf32=dtype == "float32",
+        epilogue=Epilogue.named(activation=activation) if activation else None,
+    )
+    kernel = compile(problem, target or (_DEFAULT_TARGET if driver.why_no_gpu() else None))
+    chip = targets.chip_of(kernel.target)
+    _show("problem", f"{m} x {n} x {k}, {problem.dtype} to {problem.out_dtype}, A {a_layout}, B {b_layout}")
+    _show("target", f"{chip.name} ({chip.arch})")
+    for variant in kernel.variants:
+        _show("config", variant.config)
+        _show(
+            "resources",
+            f"{variant.registers} registers, {variant.spill_bytes} bytes spilled, {variant.shared_bytes} bytes of shared memory",
+        )
+    if emit:
+        emit.mkdir(parents=True, exist_ok=True)
+        for name, text in (
+            ("gemm.py", kernel.tir.script(show_meta=True)),
+            ("gemm.cu", kernel.cuda),
+            ("gemm.ptx", kernel.ptx),
+        ):
+            (emit / name).write_text(text, encoding="utf-8")
+            _show("wrote", emit / name)
+    if not run:
+        return
+
+    arguments = reference.make_arguments(problem, seed=seed)
+    reason = "--simulate was given" if simulate else _why_not_here(chip.arch)
+    _show("runs on", f"the simulator, since {reason}" if reason else tvm.cuda(0).device_name)
+    out = _simulate(kernel, arguments) if reason else _run(kernel, problem, arguments)
+    expected = reference.expected(problem, arguments)
+    largest, share = (
+        np.abs(out.astype(np.float64) - expected).max(initial=0),
+        reference.error_in_tolerances(problem, out, expected),
+    )
+    _show("error", f"at most {largest:.3g} against float64, which is {share:.2f} of what rounding allows")
+    _show("result", "right" if share <= 1 else "WRONG")
+    raise typer.Exit(int(not share <= 1))
+
+
+def _show(label: str, value: object) -> None:
+    print(f"{label:<10}{value}", flush=True)
+
+
+def _why_not_here(arch: str) -> str | None:
+    if reason := driver.why_no_gpu():
+        return reason
+    local = driver.local_chip().arch
+    return None if driver.runs(local, arch) else f"the GPU is {local}"
+
+
+def _simulate(kernel: Kernel, arguments: dict[str, Any]) -> Any:
+    with Progress(console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task("Simulating", total=None)
+        kernel.simulate(
+            *arguments.values(), progress=lambda done, total: progress.update(task, completed=done, total=total)
+        )
+    return arguments["out"]
+
+
+def _run(kernel: Kernel, problem: Gemm, arguments: dict[str, Any]) -> Any:
+    tensors = [tvm.runtime.tensor(array, tvm.cuda(0)) for array in arguments.values()]
+    kernel(*tensors)
+    return tensors[-1].numpy()

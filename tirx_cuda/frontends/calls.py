@@ -1,0 +1,174 @@
+"""From the tensors of a `matmul` call to the problem that they pose."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ..errors import InvalidArgumentError
+from ..nvgpu.statements import ceil_div
+from ..schedules import Epilogue, Gemm, Input
+from ..schedules.problem import dtype_name
+from .tensors import Description, dtype_of
+from .views import Axis, Views, broadcast_batch, compact, with_axis
+
+_ELEMENTWISE = ("bias", "bias2", "residual")
+_SCALE_BLOCKS = ((1, 128), (128, 128), (1, 32), (1, 64), (1, 256))
+
+
+class Options(NamedTuple):
+    """The arguments that are no tensors."""
+
+    activation: str | None
+    out_dtype: Any
+    b_dtype: str | None
+    b_zero_point: int
+    tf32: bool
+    fast_accumulate: bool
+
+
+class Call(NamedTuple):
+    problem: Gemm
+    views: Views
+    out_shape: tuple[int, ...]
+
+
+def pose(given: dict[str, Description], options: Options) -> Call:
+    """`given` has the tensors by the names of `matmul`'s parameters."""
+    _check_presence(given)
+    a, b, packing = given["a"], given["b"], 2 if options.b_dtype == "int4" else 1
+    if not (a.shape and b.shape) or a.shape[-1] != b.shape[-min(2, len(b.shape))] * packing:
+        rule = "half as many rows as a has columns, since it is packed" if packing > 1 else "a row for each column of a"
+        raise InvalidArgumentError(f"a is {a.shape} and b is {b.shape}, but b must have {rule}.")
+    grouping = _grouping(given)
+    batch = () if grouping == "contiguous" else broadcast_batch(a, b)
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if len(b.shape) > 1 else ()
+    out_shape = (*batch, *rows, *columns)
+    m, n, k = (*rows, 1)[0], (*columns, 1)[0], a.shape[-1]
+
+    axes = {"b": Axis(1, {}), "m": Axis(m, {}), "n": Axis(n, {}), "k": Axis(k, {})}
+    views = Views(axes, [Axis(extent, {}) for extent in (b.shape[:1] if grouping else batch)])
+    views.add("a", a, "mk", (m, k))
+    for name in given.keys() & {"b", "b2"}:
+        views.add(name, given[name] if columns else with_axis(given[name], 0), "kn", (k // packing, n))
+    kinds = {name: _add_scale(views, name, given[name]) for name in given if name.endswith("_scale")}
+    if kinds.get("b2_scale", kinds.get("b_scale")) != kinds.get("b_scale"):
+        raise InvalidArgumentError("b_scale and b2_scale differ in shape, but they must be scales of one kind.")
+
+    fields: dict[str, Any] = {
+        "dtype": dtype_of(a),
+        "b_dtype": options.b_dtype or dtype_of(b),
+        "out_dtype": dtype_name(options.out_dtype) or (dtype_of(given["out"]) if "out" in given else ""),
+        "a_scale": kinds.get("a_scale"),
+        "b_scale": kinds.get("b_scale"),
+        "b_zero_point": options.b_zero_point,
+        "tf32": options.tf32,
+        "fast_accumulate": options.fast_accumulate,
+        "epilogue": _epilogue(given, options.activation),
+    }
+    out_dtype = Gemm(m=m, n=n, k=k, b_layout="nk", **fields).out_dtype
+    out = given.get("out") or compact(out_shape, out_dtype, a.gpu)
+    if out.shape != out_shape:
+        raise InvalidArgumentError(f"out is {out.shape}, but the product is {out_shape}.")
+    for name, tensor in ({name: given[name] for name in _ELEMENTWISE if name in given} | {"out": out}).items():
+        # NumPy drops the axis of a vector operand, and a bias for each group has none for the rows.
+        tensor = tensor if columns else with_axis(tensor, 0)
+        lacks_rows = not rows or (grouping and name.startswith("bias"))
+        views.add(name, with_axis(tensor, 1) if lacks_rows and len(tensor.shape) > 1 else tensor, "mn", (m, n))
+    if grouping:
+        views.add("group_sizes", given["group_sizes"], "", ())
+        axes["b"], views.loops = views.loops[0], []
+    else:
+        views.merge_batch()
+    if any(axis.extent > 1 and not axis.stride("out") for axis in views.loops) and 0 not in out_shape:
+        raise InvalidArgumentError("The elements of out overlap each other. Pass a tensor that is no broadcast view.")
+    problem = _problem(views, grouping, fields)
+    for operand in problem.operands:
+        if (dtype := dtype_of(views.tensors[operand.name])) != operand.dtype:
+            raise InvalidArgumentError(f"{operand.name} is {dtype}, but here it must be {operand.dtype}.")
+    return Call(problem, views, out_shape)
+
+
+def _check_presence(given: dict[str, Description]) -> None:
+    for first, second in (("bias", "bias2"), ("b_scale", "b2_scale")):
+        if (second in given) != ("b2" in given and first in given):
+            raise InvalidArgumentError(f"{second} must be given if b2 and {first} both are, and only then.")
+    if "b2" in given and given["b2"].shape != given["b"].shape:
+        raise InvalidArgumentError(f"b is {given['b'].shape} and b2 is {given['b2'].shape}, but they must agree.")
+
+
+def _grouping(given: dict[str, Description]) -> str | None:
+    if "group_sizes" not in given:
+        return None
+    a, b, sizes = (given[name].shape for name in ("a", "b", "group_sizes"))
+    if len(b) != 3 or sizes != b[:1] or len(a) < 2 or a[:-2] not in ((), sizes):
+        raise InvalidArgumentError(
+            f"a is {a}, b is {b} and group_sizes is {sizes}, but they must be [M, K] or [G, M, K], [G, K, N] and [G]."
+        )
+    return "contiguous" if len(a) == 2 else "masked"
+
+
+def _add_scale(views: Views, name: str, scale: Description) -> str:
+    """Its last two axes follow the operand's: [M, K] for A, and [K, N] for B. Returns its kind."""
+    own, order = ("m", 1) if name == "a_scale" else ("n", -1)
+    extent, k = views.axes[own].extent, views.axes["k"].extent
+    while len(scale.shape) < 2:  # a vector has one for each row of A, or column of B
+        scale = with_axis(scale, 0 if own == "m" else len(scale.shape))
+    shapes = {(1, 1): "tensor"}
+    shapes.setdefault((extent, 1), "row")
+    for rows, depth in _SCALE_BLOCKS:
+        shapes.setdefault((ceil_div(extent, rows), ceil_div(k, depth)), f"{rows}x{depth}")
+    if (kind := shapes.get(scale.shape[-2:][::order])) is None:
+        choices = ", ".join(f"{shape[::order]} for {kind}" for shape, kind in shapes.items())
+        raise InvalidArgumentError(f"{name} is {scale.shape}, but its last axes must be one of {choices}.")
+    views.add(name, scale, f"{own}k"[::order], scale.shape[-2:])
+    return kind
+
+
+def _epilogue(given: dict[str, Description], activation: str | None) -> Epilogue | None:
+    if not (activation or given.keys() & {"b2", *_ELEMENTWISE}):
+        return None
+    dtypes = {name: dtype_of(given[name]) for name in ("bias", "residual") if name in given}
+    return Epilogue.named(activation=activation, gated="b2" in given, **dtypes)
+
+
+def _problem(views: Views, grouping: str | None, fields: dict[str, Any]) -> Gemm:
+    extents = {axis: views.axes[axis].extent for axis in "mnk"}
+    batched = bool(grouping) or views.axes["b"].extent != 1
+    layouts = {}
+    for name, own in (("a", "m"), ("b", "n")):
+        must_be_k_major = fields["b_dtype"] == "int4" if name == "b" else grouping == "contiguous"
+        is_k_major = must_be_k_major or views.is_contiguous(name, "k") or not views.is_contiguous(name, own)
+        has_batch = (name == "b" or grouping == "masked") if grouping else views.varies(name, "b")
+        layouts[f"{name}_layout"] = "b" * has_batch + (f"{own}k" if is_k_major else f"k{own}")
+    problem = Gemm(
+        **extents,
+        batch=views.axes["b"].extent if batched else None,
+        grouping=grouping,
+        strided=True,
+        **layouts,
+        **fields,
+    )
+
+    def alignment(*operands: Any) -> int:
+        """The driver's manual wants rows that do not overlap, so a broadcast view counts as unaligned."""
+        length = operands[0].shape(problem.extents)[-1]
+        return min(
+            1 if views.rows_overlap(each.name, each.axes, length) else views.alignment(each.name, each.axes)
+            for each in operands
+        )
+
+    epilogue = problem.epilogue
+    if epilogue and epilogue.inputs:
+        axes = {name: "".join(axis for axis in "bmn" if views.varies(name, axis)) for name in epilogue.inputs}
+        epilogue = epilogue.with_inputs(
+            {
+                name: Input(spec.dtype, axes[name], views.alignment(name, axes[name]))
+                for name, spec in epilogue.inputs.items()
+            }
+        )
+    return replace(
+        problem,
+        a_alignment=alignment(problem.a),
+        b_alignment=alignment(*problem.weights),
+        out_alignment=alignment(problem.out),
+        epilogue=epilogue,
+    )

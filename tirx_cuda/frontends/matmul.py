@@ -1,0 +1,164 @@
+"""`matmul`: a product in one call."""
+
+import functools
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import tvm
+from tvm.tirx.script import builder as T
+
+from ..backend import driver, targets
+from ..backend.kernel import Kernel
+from ..backend.targets import Chip
+from ..errors import InvalidArgumentError
+from ..schedules import Gemm
+from ..schedules.arguments import Arguments, Tensor
+from ..schedules.host import Plan, build_function, pointer_to
+from ..schedules.problem import Operand
+from ..tuning import planning
+from .calls import Options, pose
+from .compiling import cached_kernel, checked_plan
+from .tensors import Description, describe, empty_like
+
+_log = logging.getLogger("tirx_cuda")
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    bias: Any = None,
+    activation: str | None = None,
+    residual: Any = None,
+    b2: Any = None,
+    bias2: Any = None,
+    a_scale: Any = None,
+    b_scale: Any = None,
+    b2_scale: Any = None,
+    group_sizes: Any = None,
+    out_dtype: Any = None,
+    b_dtype: str | None = None,
+    b_zero_point: int = 8,
+    tf32: bool = False,
+    fast_accumulate: bool = False,
+    config: Any = None,
+    simulate: Any = None,
+) -> Any:
+    """`activation(a @ b + bias) + residual`, with NumPy's shapes and any strides, as a tensor of `a`'s library.
+
+    With `b2` it is `activation(a @ b + bias) * (a @ b2 + bias2) + residual`. `simulate` names a target, and runs
+    its kernel on NumPy arrays. docs/matmul.md has the rest.
+    """
+    tensors = {
+        "a": a,
+        "b": b,
+        "b2": b2,
+        "a_scale": a_scale,
+        "b_scale": b_scale,
+        "b2_scale": b2_scale,
+        "group_sizes": group_sizes,
+        "bias": bias,
+        "bias2": bias2,
+        "residual": residual,
+        "out": out,
+    }
+    given = tuple(
+        (name, describe(name, each)) for name, each in tensors.items() if each is not None or name in ("a", "b")
+    )
+    options = Options(activation, out_dtype, b_dtype, b_zero_point, tf32, fast_accumulate)
+    simulated = None if simulate is None else targets.chip_of(targets.resolve(simulate))
+    prepared = _prepare(given, options, config, simulated, planning.generation())
+    if out is None:
+        out = tensors["out"] = empty_like(a, prepared.out_shape, prepared.out_dtype)
+    operands = [tensors[name] for name in prepared.names]
+    for kernel, numbers in prepared.launches:
+        (kernel if simulated is None else kernel.simulate)(*operands, *numbers)
+    return out
+
+
+class _Prepared(NamedTuple):
+    names: tuple[str, ...]
+    launches: list[tuple[Kernel, tuple[int, ...]]]
+    out_shape: tuple[int, ...]
+    out_dtype: str
+
+
+@functools.lru_cache(maxsize=8192)
+def _prepare(
+    given: tuple[tuple[str, Description], ...], options: Options, config: Any, simulated: Chip | None, _generation: int
+) -> _Prepared:
+    tensors = dict(given)
+    problem, views, out_shape = pose(tensors, options)
+    chip = simulated or _chip_of(tensors)
+    if problem.is_empty or 0 in out_shape:
+        return _Prepared((), [], out_shape, problem.out_dtype)
+    plan = checked_plan(problem, chip, config)
+    # The kernel is for any M and batch, so that calls which get the same config share it.
+    general = replace(problem, m=None, batch=None)
+    if general.ragged_operands():
+        general = replace(problem, batch=None)
+    ranks = tuple(len(tensors[each.name].shape if each.name in tensors else out_shape) for each in problem.operands)
+    kernel = _kernel(general, plan, chip, ranks)
+    _log.info("matmul %s runs %s", problem, kernel.variants[0])
+    sizes = [views.axes[axis].extent for axis, extent in general.extents.items() if extent is None]
+    strides = [views.axes[axis].stride(each.name) for each in problem.operands for axis in _free_axes(each)]
+    launches = [
+        (kernel, (*sizes, *strides, *(offsets[each.name] for each in problem.operands))) for offsets in views.offsets()
+    ]
+    return _Prepared(tuple(each.name for each in problem.operands), launches, out_shape, problem.out_dtype)
+
+
+def _chip_of(tensors: dict[str, Description]) -> Chip:
+    gpu = tensors["a"].gpu
+    for name, tensor in tensors.items():
+        if tensor.gpu is None:
+            raise InvalidArgumentError(
+                f'{name} is not on a GPU. Move it there, or pass simulate="tirx_cuda/h100" with NumPy arrays.'
+            )
+        if tensor.gpu != gpu:
+            raise InvalidArgumentError(f"a is on GPU {gpu} and {name} on GPU {tensor.gpu}, but they must be on one.")
+    return driver.local_chip(gpu)
+
+
+def _free_axes(operand: Operand) -> str:
+    """Those whose stride is not known to be 1."""
+    axes = operand.axes or ""
+    return axes[:-1] if operand.alignment > operand.size else axes
+
+
+@functools.cache
+def _kernel(problem: Gemm, plan: Plan, chip: Chip, ranks: tuple[int, ...]) -> Kernel:
+    def declare() -> Iterator[Arguments]:
+        """Tensors of any shape give their addresses, and integers say the rest."""
+        buffers = [_any_buffer(each, rank) for each, rank in zip(problem.operands, ranks, strict=True)]
+        extents = {axis: _integer(axis) if size is None else size for axis, size in problem.extents.items()}
+        strides = [
+            dict.fromkeys(each.axes or "", 1)
+            | {axis: _integer(f"{each.name}_{axis}_stride") for axis in _free_axes(each)}
+            for each in problem.operands
+        ]
+        offsets = [_integer(f"{each.name}_offset") for each in problem.operands]
+        tensors = {
+            each.name: Tensor(pointer_to(each.name, buffer, offset * each.size), own)
+            for each, buffer, own, offset in zip(problem.operands, buffers, strides, offsets, strict=True)
+        }
+        yield Arguments(problem, extents, tensors)
+
+    return cached_kernel(
+        f"matmul {problem} {plan} {ranks}",
+        targets.target_of(chip),
+        lambda: build_function("matmul", problem, plan, chip, declare),
+        plan.choices(problem),
+    )
+
+
+def _integer(name: str) -> Any:
+    return T.arg(name, tvm.tirx.Var(name, "int64"))
+
+
+def _any_buffer(operand: Operand, rank: int) -> Any:
+    shape, strides = ([tvm.tirx.Var(f"{kind}{axis}", "int64") for axis in range(rank)] for kind in ("extent", "stride"))
+    return T.arg(operand.name, T.buffer(shape, operand.dtype, strides=strides, align=1, layout=None))

@@ -1,0 +1,62 @@
+"""Other libraries' tensors: what they hold, and how to make one more."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+import tvm
+import tvm_ffi
+
+from ..errors import InvalidArgumentError
+from ..schedules.problem import dtype_name
+
+
+class Description(NamedTuple):
+    """All that the choice of a kernel depends on."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    dtype: Any
+    misalignment: int  # the address modulo 16
+    gpu: int | None
+
+
+def _is_torch(tensor: Any) -> bool:
+    return "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor)
+
+
+def describe(name: str, tensor: Any) -> Description:
+    if _is_torch(tensor):
+        if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise InvalidArgumentError(
+                f"{name} requires a gradient, which this function would drop. Use tirx_cuda.torch, or torch.no_grad()."
+            )
+        gpu = tensor.get_device() if tensor.is_cuda else None
+        return Description(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() % 16, gpu)
+    if isinstance(tensor, np.ndarray):  # its DLPack has no bfloat16
+        strides = tuple(stride // tensor.itemsize for stride in tensor.strides)
+        return Description(tensor.shape, strides, tensor.dtype, tensor.ctypes.data % 16, None)
+    if not hasattr(tensor, "__dlpack__"):
+        raise InvalidArgumentError(f"{name} is a {type(tensor).__name__}, but it must be a DLPack tensor.")
+    view = tensor if isinstance(tensor, tvm_ffi.Tensor) else tvm_ffi.from_dlpack(tensor)
+    gpu = view.device.index if view.device.type == "cuda" else None
+    return Description(tuple(view.shape), tuple(view.strides), str(view.dtype), view.data_ptr() % 16, gpu)
+
+
+def empty_like(tensor: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    """A contiguous tensor of the same library, on the same device."""
+    if _is_torch(tensor):
+        return tensor.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+    if isinstance(tensor, np.ndarray):
+        return np.empty(shape, dtype)
+    if isinstance(tensor, tvm_ffi.Tensor):
+        return tvm.runtime.empty(shape, dtype, tensor.device)
+    if not hasattr(tensor, "__array_namespace__"):
+        raise InvalidArgumentError(
+            f"A {type(tensor).__name__} has no array namespace to make the result in. Pass out=."
+        )
+    return tensor.__array_namespace__().empty(shape, dtype=np.dtype(dtype), device=tensor.device)
+
+
+def dtype_of(description: Description) -> str:
+    return dtype_name(description.dtype)
