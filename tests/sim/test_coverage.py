@@ -73,5 +73,5 @@ def test_kernels_that_tvm_schedules(operator, model, shapes, dtype):
     output = operator(*inputs)
     arrays = [integers(shape, dtype, seed) for seed, shape in enumerate(shapes)]
     result = blank([int(extent) for extent in output.shape], str(output.dtype))
-    tirx_cuda.compile(te.create_prim_func([*inputs, output]), "tirx_cuda/h100").simulate(*arrays, result)
+    assert tirx_cuda.compile(te.create_prim_func([*inputs, output]), "tirx_cuda/h100").simulate(*arrays, result)
     np.testing.assert_allclose(result, model(*arrays), rtol=1e-5)

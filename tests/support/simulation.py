@@ -58,6 +58,11 @@ def edited_ptx(edit):
     return mock.patch.object(sim, "launch", lambda ptx, **options: launch(edit(ptx), **options))
 
 
+def wait_for(barrier, parity=0):
+    """PTX that waits for a phase of the mbarrier at an address."""
+    return f"{{ W: mbarrier.try_wait.parity.shared.b64 %p15, {barrier}, {parity}; @!%p15 bra W; }}"
+
+
 def _launch(ptx, args, *, grid=1, block=32, cluster=1, **options):
     grid, block, cluster = ((size, 1, 1) if isinstance(size, int) else size for size in (grid, block, cluster))
     sim.launch(ptx, grid=grid, block=block, cluster=cluster, args=args, **options)

@@ -117,18 +117,16 @@ def visit(warp: "Warp", cta: "CTA") -> None:
 def observe(issuer: "CTA", span: Span, access: Access, clock: Knowledge, rows: Array | None = None) -> None:
     """Checks and records an access that is ordered after what `clock` knows. `rows` is what it is about to write."""
     window = span.window
-    if window.cta is not None and access.async_proxy:
-        window.cta.admit(access)
     if window.view is not None and issuer.machine.dependent and not clock.get(EARLIER_KERNELS, 0):
         raise DependentLaunchError(
             f"An access to {window.describe(int(span.offsets[0]))} is not ordered after a `griddepcontrol.wait`. "
             "The kernel is launched as dependent, so the kernel before it may still use that memory."
         )
-    if window.memory.shadow is None:
-        return
-    changed = None if rows is None else lambda: span.read() != rows
-    if finding := window.memory.shadow.record(span.offsets, span.size, access, clock, changed):
+    shadow, changed = window.memory.shadow, None if rows is None else lambda: span.read() != rows
+    if shadow and (finding := shadow.record(span.offsets, span.size, access, clock, changed)):
         _report(issuer, window, access, finding)
+    if window.cta is not None and access.asynchronous and (access.async_proxy or window.cta is not issuer):
+        window.cta.admit(access)
 
 
 def _report(issuer: "CTA", window: Window, access: Access, finding: Finding) -> None:

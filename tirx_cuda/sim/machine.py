@@ -56,14 +56,20 @@ class Machine:
         return self._waiting.popleft() if granted else None
 
     def run(self, clusters: Sequence[int], progress: Callable[[int, int], None] | None) -> None:
+        with np.errstate(all="ignore"):
+            self._outranked(lambda: self._run(clusters, progress))
+            while self._suspected is not None and self.in_flight:
+                self._outranked(self._land_one)
+        if self._suspected is not None:
+            raise self._suspected
+
+    def _outranked(self, action: Callable[[], None]) -> None:
+        """After a suspected read, other faults may be its effects. Only a race is then reported in its place."""
         try:
-            with np.errstate(all="ignore"):
-                self._run(clusters, progress)
+            action()
         except SimulationError as error:
             if self._suspected is None or isinstance(error, RaceError):
                 raise
-        if self._suspected is not None:
-            raise self._suspected
 
     def _run(self, clusters: Sequence[int], progress: Callable[[int, int], None] | None) -> None:
         """Runs one cluster at a time, and more only while those that run poll global memory."""

@@ -55,10 +55,12 @@ class TensorMemory:
         self._allocated[first : first + count] = b"\1" * count
         self._shadow.forget(_cells(tuple(range(LANES // _BAND)), range(first, first + count)))
 
-    def free(self, first: int, count: int) -> None:
-        if self.allocations.get(first, (0,))[0] != count:
+    def require_allocation(self, first: int, count: int) -> None:
+        if first not in self.allocations or self.allocations[first][0] != count:
             raise TrapError(f"It frees {count} columns from {first:#x} on, but {self._window.name} has {self}.")
-        del self.allocations[first]
+
+    def free(self, first: int) -> None:
+        count, _ = self.allocations.pop(first, (0, None))
         self._allocated[first : first + count] = bytes(count)
 
     def access(

@@ -6,7 +6,7 @@ import numpy as np
 
 from ... import numerics
 from ..decoding import Decoder, instruction
-from ..errors import UnsupportedError
+from ..errors import PTXError, UnsupportedError
 from ..lanes import WARP_SIZE, Array, Lanes
 from ..matrices import (
     ACCUMULATORS,
@@ -67,6 +67,9 @@ def multiply(d: Decoder) -> Run:
     word, function = max(bits, 32), arithmetic(d, a_type, result)
     if m not in (8, 16) or n != 8 or not k or k * bits % (4 * word << sparse) or layouts != ("row", "col"):
         raise UnsupportedError(f"the simulator does not know the shape m{m}n{n}k{k} of .{a_type}")
+
+    if not in_bytes and ELEMENT_BITS[b_type] != bits:
+        raise PTXError(f"it cannot multiply .{a_type} by .{b_type}")
 
     def count(elements: int, element_bits: int) -> int:
         return elements * element_bits // word // WARP_SIZE

@@ -81,9 +81,11 @@ def free(d: Decoder) -> Run:
         first, count = _same_in_all(warp, lanes, read_first), _same_in_all(warp, lanes, read_count)
         issue, stamp = Issue(warp.cta, warp.site(), warp.clock, False), (warp.agent, warp.clock[warp.agent])
         for cta in warp.cta.group(group):  # as a write, which every access by either CTA must come before
-            columns = range(first, first + count)
-            cta.unit(TensorMemory).access(issue, stamp, bands(0, LANES), columns, writes=True, scope="cluster")
-        return _with_peer(warp, group, lambda: True, lambda: warp.cta.unit(TensorMemory).free(first, count))
+            memory = cta.unit(TensorMemory)
+            memory.queue.land(memory.queue.issued)
+            memory.require_allocation(first, count)
+            memory.access(issue, stamp, bands(0, LANES), range(first, first + count), writes=True, scope="cluster")
+        return _with_peer(warp, group, lambda: True, lambda: warp.cta.unit(TensorMemory).free(first))
 
     return run
 

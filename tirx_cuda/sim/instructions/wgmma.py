@@ -285,6 +285,8 @@ def multiply(d: Decoder) -> Run:
     form = _form(d, a_in_registers)
     slots = [d.register(operand).slot for operand in d.vector(form.n * ACCUMULATORS[form.accumulator].itemsize // 8)]
     a_slots = [d.slot("b32", operand).slot for operand in d.vector(4)] if a_in_registers else []
+    if any(d.scope.allocator.program.registers[slot].itemsize != 4 for slot in slots + a_slots):
+        raise PTXError("the registers of its fragments must have 32 bits")
     read_a, read_b = None if a_in_registers else d.source("b64"), d.source("b64")
     read_metadata, scale = None if form.selector is None else d.source("b32"), d.next()
     read_adds = d.source("pred" if not isinstance(scale, Name) or d.width(scale) == 1 else "b32", scale)
