@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from ..nvgpu.statements import Expr
+
 FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 FLOAT4 = "float4_e2m1fn"
 SUB_BYTE = {"float6_e2m3fn": 6, "float6_e3m2fn": 6, FLOAT4: 4}
@@ -25,7 +27,42 @@ SCALINGS = {
 }
 
 
+def blocked_position(row: Expr, column: Expr) -> tuple[Expr, Expr]:
+    """The row of tiles that holds a scale, and its byte in that row."""
+    inside = row % 32 * 16 + row % TILE_ROWS // 32 * TILE_COLUMNS + column % TILE_COLUMNS
+    return row // TILE_ROWS, column // TILE_COLUMNS * TILE_BYTES + inside
+
+
 def packing(dtype: str) -> tuple[int, int]:
     """The fewest elements that fill whole bytes, and those bytes."""
     bits = SUB_BYTE.get(dtype, 8)
     return 8 // math.gcd(bits, 8), bits // math.gcd(bits, 8)
+
+
+class Format(NamedTuple):
+    """`dtype` and `scale` are what a `Gemm` takes for such an operand."""
+
+    dtype: str
+    scale: str
+
+    @property
+    def scaling(self) -> Scaling:
+        return SCALINGS[self.scale]
+
+    @property
+    def stored_dtype(self) -> str:
+        return "uint8" if self.dtype in SUB_BYTE else self.dtype
+
+    @property
+    def bits(self) -> int:
+        return SUB_BYTE.get(self.dtype, 8)
+
+
+FORMATS = {
+    "mxfp8": Format("float8_e4m3fn", "mx"),
+    "mxfp8_e5m2": Format("float8_e5m2", "mx"),
+    "mxfp6": Format("float6_e2m3fn", "mx"),
+    "mxfp6_e3m2": Format("float6_e3m2fn", "mx"),
+    "mxfp4": Format(FLOAT4, "mx"),
+    "nvfp4": Format(FLOAT4, "nvfp4"),
+}

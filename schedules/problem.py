@@ -87,7 +87,7 @@ class Gemm:
     def __post_init__(self) -> None:
         settle = functools.partial(object.__setattr__, self)
         for name in ("m", "n", "k", "batch"):
-            settle(name, _extent(name, getattr(self, name)))
+            settle(name, checked_extent(name, getattr(self, name)))
         settle("dtype", dtype_name(self.dtype))
         require_choice("dtype", self.dtype, _PAIRS)
         settle("b_dtype", dtype_name(self.b_dtype) or self.dtype)
@@ -221,12 +221,16 @@ class Gemm:
                 return Operand(
                     name, scaling.dtype, axes, 16, (*outer, TILE_ROWS, TILE_COLUMNS * scaling.block), TILE_BYTES
                 )
-            alignment = math.gcd(TILE_COLUMNS, (self.k or 0) // scaling.block)
+            alignment = math.gcd(16, (self.k or 0) // scaling.block)
             return Operand(name, scaling.dtype, axes, alignment, (*outer, 1, scaling.block))
         dtype = self.dtype if self.b_dtype == "int4" and axis == "n" else "float32"
         if kind in _WHOLE_SCALES:
             return Operand(name, dtype, batch + axis * (kind == "row"))
         return Operand(name, dtype, f"{batch}{axis}k", blocks=(*[1] * len(batch), *map(int, kind.split("x"))))
+
+    def dtype_of(self, operand: Operand) -> str:
+        """The type of the elements of A or of a B, whose `Operand` has that of the bytes if they are packed."""
+        return self.dtype if operand.name == "a" else self.b_dtype
 
     def scale_layout(self, operand: Operand) -> str:
         return self.a_scale_layout if operand.name == "a" else self.b_scale_layout
@@ -302,7 +306,7 @@ def dtype_name(dtype: Any) -> str:
     return "" if dtype is None else str(dtype).removeprefix("torch.")
 
 
-def _extent(name: str, value: Any) -> int | None:
+def checked_extent(name: str, value: Any) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not 0 <= int(value) <= MAX_EXTENT:

@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 
 from ..errors import InvalidArgumentError
 from .expressions import retype_floats
+from .formats import SUB_BYTE
 from .problem import INT8, Gemm, Operand
+from .quantization import pack_values, unpack_scales, unpack_values
 
 Array = NDArray[Any]
 
@@ -48,6 +50,10 @@ def _make(problem: Gemm, operand: Operand, extents: dict[str, int], random: np.r
         )
     elif operand.name.endswith("_scale") and operand not in problem.epilogue_inputs:
         values = 2.0 ** random.integers(-1, 2, shape) if exact else random.uniform(0.5, 1.5, shape)
+    elif operand in (problem.a, *problem.weights) and (element := problem.dtype_of(operand)) in SUB_BYTE:
+        shape = (*shape[:-1], extents["k"])
+        values = random.integers(-2, 3, shape) if exact else random.standard_normal(shape, np.float32)
+        return _aligned(pack_values(values.astype(element)))
     elif problem.b_dtype == "int4" and operand in problem.weights:
         values = random.integers(0, 256, shape, np.uint8)
     elif exact or dtype.kind in "iub":
@@ -56,6 +62,14 @@ def _make(problem: Gemm, operand: Operand, extents: dict[str, int], random: np.r
     else:
         values = random.standard_normal(shape, np.float32)
     return values.astype(dtype)[0].item() if operand.axes is None else values.astype(dtype)
+
+
+def _aligned(packed: Array) -> Array:
+    """TMA wants 32 bytes for the types that it pads, and NumPy promises 16."""
+    block = np.empty(packed.size + 32, np.uint8)
+    copy = block[-block.ctypes.data % 32 :][: packed.size].reshape(packed.shape)
+    copy[...] = packed
+    return copy
 
 
 def _spread(operand: Operand, array: Any, axes: str, extents: Mapping[str, int]) -> Array:
@@ -72,18 +86,27 @@ def _spread(operand: Operand, array: Any, axes: str, extents: Mapping[str, int])
 def _matrix(
     problem: Gemm, operand: Operand, arguments: Mapping[str, Any], axes: str, extents: Mapping[str, int]
 ) -> Array:
-    values = _spread(operand, arguments[operand.name], axes, extents)
+    stored, element = arguments[operand.name], problem.dtype_of(operand)
+    if element in SUB_BYTE:
+        values = _spread(operand._replace(blocks=()), unpack_values(stored, element), axes, extents)
+    else:
+        values = _spread(operand, stored, axes, extents)
     if problem.b_dtype == "int4" and operand in problem.weights:
         shifts = np.arange(extents["k"], dtype=np.uint8)[:, None] % 2 * 4
         values = (values >> shifts & 15).astype(np.int8) - problem.b_zero_point
-    scale = problem.scale_of(operand)
-    factor = 1.0 if scale is None else _spread(scale, arguments[scale.name], axes, extents).astype(np.float64)
-    return values.astype(np.float64) * factor
+    values = values.astype(np.float64)
+    for scale in filter(None, dict.fromkeys((problem.scale_of(operand), problem.outer_scale_of(operand)))):
+        factors, block, view = arguments[scale.name], problem.scale_depth or 1, scale
+        if scale.per_block > 1:  # the blocked layout
+            factors = unpack_scales(factors, extents[(scale.axes or "")[-2]], extents["k"] // block)
+            view = scale._replace(blocks=(*scale.blocks[:-2], 1, block))
+        values = values * _spread(view, factors, axes, extents).astype(np.float64)
+    return values
 
 
 def expected(problem: Gemm, arguments: Mapping[str, Any]) -> Array:
     """The output in float64, not rounded. Rows that no group has are NaN, and a kernel leaves them as they were."""
-    extents = {"b": 1}
+    extents = {"b": 1, "k": problem.k or 0}
     for operand in reversed(problem.operands):
         shape = zip(operand.axes or "", np.shape(arguments[operand.name]), strict=False)
         extents |= {axis: size for axis, size in shape if operand.block(axis) == 1}

@@ -1,11 +1,14 @@
 """The ring of stages through which TMA brings A and B."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from ..enums.intrinsics import CTAGroupKind
 from ..nvgpu import Cta, Ring, Tile, Tiles
 from ..nvgpu.barriers import RingWriter
 from ..nvgpu.statements import Expr, cast, serial
+from ..nvgpu.tiles import atom_bytes
 from .arguments import Arguments, coordinates
+from .formats import FLOAT4, SUB_BYTE
 from .order import Place
 from .problem import Gemm, Operand
 
@@ -15,7 +18,15 @@ _EVICT_FIRST = 0x12F0000000000000  # what createpolicy gives for it, as CUTLASS 
 
 def default_depth(problem: Gemm) -> int:
     """K in a stage: one line of the widest swizzle."""
-    return 128 if problem.b_dtype == "int4" else 128 // problem.a.size
+    return 128 if problem.b_dtype == "int4" else 128 // problem.a.size * as_loaded(problem, problem.a).block("k")
+
+
+def as_loaded(problem: Gemm, operand: Operand) -> Operand:
+    """The operand in shared memory. A sub-byte type is padded to bytes there, unless both operands have 4 bits."""
+    dtype = problem.dtype_of(operand)
+    if dtype not in SUB_BYTE or problem.dtype == problem.b_dtype == FLOAT4:
+        return operand
+    return operand._replace(dtype=dtype, blocks=(), per_block=1)
 
 
 def own_axis(operand: Operand) -> str:
@@ -31,8 +42,12 @@ def stored_shape(operand: Operand, extent: int, depth: int) -> tuple[int, int]:
 
 
 def stage_bytes(problem: Gemm, tile_m: int, tile_n: int, depth: int) -> int:
-    b = problem.weights[0]
-    return depth * (tile_m * problem.a.size + len(problem.weights) * tile_n * b.size // b.block("k"))
+    a, b = as_loaded(problem, problem.a), as_loaded(problem, problem.weights[0])
+    return _tile_bytes(a, tile_m, depth) + len(problem.weights) * _tile_bytes(b, tile_n, depth)
+
+
+def _tile_bytes(operand: Operand, extent: int, depth: int) -> int:
+    return extent * depth * operand.size * operand.per_block // operand.block("k")
 
 
 def objections_to_loads(
@@ -62,16 +77,21 @@ class Feed:
     def __init__(
         self, cta: Cta, arguments: Arguments, operand: Operand, stages: int, extent: int, depth: int, sharers: int
     ) -> None:
+        self.counted_bytes = _tile_bytes(operand, extent, depth)  # a barrier counts no padding
+        operand = as_loaded(arguments.problem, operand)
         lines, width = stored_shape(operand, extent, depth)
         self.operand, self._cta, self._sharers, self._lines = operand, cta, sharers, lines // sharers
         self.tiles = Tiles(cta, stages, (lines, width), operand.dtype)
-        self._map = arguments.tensor_map(cta, operand, (self._lines, width))
+        atom = atom_bytes(operand.dtype, transposed=not is_k_major(operand))
+        self._map = arguments.tensor_map(
+            cta, operand, (self._lines, width), **({"atom_bytes": atom} if atom > 16 else {})
+        )
 
     def tile(self, stage: Expr) -> Tile:
         """As [M or N, K]."""
         return self.tiles[stage] if is_k_major(self.operand) else self.tiles[stage].T
 
-    def load(self, stage: Expr, barrier: Expr, place: Place, k: Expr, *, read_once: bool) -> None:
+    def load(self, stage: Expr, barrier: Expr, place: Place, k: Expr, *, read_once: bool, pair: bool) -> None:
         first = self._cta.rank * self._lines if self._sharers > 1 else 0
         self._map.load(
             self.tiles[stage].rows(first, self._lines),
@@ -79,6 +99,7 @@ class Feed:
             barrier,
             multicast=cast((1 << self._sharers) - 1, "uint16") if self._sharers > 1 else None,
             cache_policy=cast(_EVICT_FIRST, "uint64") if read_once else None,
+            cta_group=CTAGroupKind.CG_2 if pair else CTAGroupKind.CG_NONE,
         )
 
     def prefetch(self, place: Place, k: Expr) -> None:
@@ -101,19 +122,36 @@ class Stages:
         *,
         readers: int,
         cluster: tuple[int, int] = (1, 1),
+        pair: bool = False,
+        helpers: int = 0,
     ) -> None:
-        """CTAs along M share B, and those along N share A."""
+        """CTAs along M share B, and those along N share A. `pair` and `helpers` are those of `Ring`."""
         problem = arguments.problem
-        self.depth, self._bytes = depth, stage_bytes(problem, *tile, depth)
         self.a = Feed(cta, arguments, problem.a, count, tile[0], depth, cluster[1])
         self.weights = [Feed(cta, arguments, b, count, tile[1], depth, cluster[0]) for b in problem.weights]
-        self.ring = Ring(cta, count, readers=readers, multicast=cluster != (1, 1))
+        self.ring = Ring(cta, count, readers=readers, multicast=cluster != (1, 1), pair=pair, helpers=helpers)
+        self.depth, self._bytes = depth, sum(feed.counted_bytes for feed in (self.a, *self.weights))
 
-    def fill(self, writer: RingWriter, place: Place, first: Expr, steps: Expr, *, b_is_read_once: bool = False) -> None:
-        """One thread loads `steps` stages of a tile, from step `first` of K on."""
+    def fill(
+        self,
+        writer: RingWriter,
+        place: Place,
+        first: Expr,
+        steps: Expr,
+        *,
+        b_is_read_once: bool = False,
+        more_bytes: int = 0,
+        load_more: Callable[[Expr, Expr, Expr], None] | None = None,
+    ) -> None:
+        """One thread loads `steps` stages of a tile, from step `first` of K on.
+
+        `load_more(stage, barrier, k)` starts copies of `more_bytes` that travel with each stage.
+        """
         for step in serial(steps):
-            barrier, k = writer.acquire(self._bytes), (first + step) * self.depth
+            barrier, k = writer.acquire(self._bytes + more_bytes), (first + step) * self.depth
             for feed in self.weights:
-                feed.load(writer.stage, barrier, place, k, read_once=b_is_read_once)
-            self.a.load(writer.stage, barrier, place, k, read_once=False)
+                feed.load(writer.stage, barrier, place, k, read_once=b_is_read_once, pair=self.ring.pair)
+            self.a.load(writer.stage, barrier, place, k, read_once=False, pair=self.ring.pair)
+            if load_more:
+                load_more(writer.stage, barrier, k)
             writer.advance()

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from ..backend.targets import Chip
 from ..errors import InvalidArgumentError
-from . import hopper, portable, split
+from . import blackwell, blackwell_split, hopper, portable, split
 from .arguments import Arguments
 from .problem import Gemm
 
@@ -28,6 +28,8 @@ class Template(Protocol):
 TEMPLATES: dict[type, Template] = {
     hopper.HopperConfig: hopper,
     split.SplitConfig: split,
+    blackwell.BlackwellConfig: blackwell,
+    blackwell_split.BlackwellSplitConfig: blackwell_split,
     portable.PortableConfig: portable,
 }
 
@@ -40,7 +42,7 @@ def template_of(config: Any) -> Template:
 
 
 def why_not(problem: Gemm, config: Any, chip: Chip) -> str | None:
-    if problem.scaling and not getattr(template_of(config), "APPLIES_BLOCK_SCALES", False):
+    if problem.scaling and template_of(config) not in (blackwell, blackwell_split):
         return f"{problem.a_scale} scales need tcgen05.mma, which only the templates for b200 and b300 use"
     return next(template_of(config).objections(problem, config, chip), None)
 

@@ -7,6 +7,9 @@ from .barriers import Barriers, Ring, Turns
 from .copies import Window, commit_copies, copy_async, copy_out, wait_for_copies
 from .cta import Cta, RegisterShares
 from .fragments import Fragment
+from .launch_control import WorkQueue
+from .tensor_core import Scales, TensorSums
+from .tensor_memory import SumRing, TensorMemory
 from .tiles import Tile, Tiles
 from .tma import TensorMap, commit_stores, publish_shared, wait_for_stores
 from .warp import Vector, ldmatrix, mma_sync
@@ -19,12 +22,17 @@ __all__ = [
     "Fragment",
     "RegisterShares",
     "Ring",
+    "Scales",
+    "SumRing",
     "TensorMap",
+    "TensorMemory",
+    "TensorSums",
     "Tile",
     "Tiles",
     "Turns",
     "Vector",
     "Window",
+    "WorkQueue",
     "address_bits",
     "commit_copies",
     "commit_stores",

@@ -67,11 +67,14 @@ class Ring(Piece):
     """The barriers of `stages` buffers that one thread fills, and that `readers` warps read.
 
     With `multicast`, the CTAs of the cluster fill each other's stages, so a stage is free when all have read it.
+    With `pair`, the first of two CTAs reads the stages of both. `helpers` warps of each CTA add to every stage.
     """
 
-    def __init__(self, cta: Cta, stages: int, *, readers: int, multicast: bool = False) -> None:
+    def __init__(
+        self, cta: Cta, stages: int, *, readers: int, multicast: bool = False, pair: bool = False, helpers: int = 0
+    ) -> None:
         self.cta, self.stages, self.writers = cta, stages, cta.cluster if multicast else 1
-        self.full = Barriers(cta, stages, 1)
+        self.pair, self.full = pair, Barriers(cta, stages, 1 + helpers * (1 + pair))
         self.empty = Barriers(cta, stages, readers * self.writers)
 
     def writer(self) -> "RingWriter":
@@ -88,9 +91,24 @@ class RingWriter(Cursor):
 
     def acquire(self, size: Expr) -> Expr:
         """Wait until the stage is free. Returns the barrier on which copies must then count `size` bytes."""
+        full = self._ring.full
+        self.wait()
+        if not self._ring.pair:
+            full.expect(self.stage, size)
+            return full[self.stage]
+        with when(self._ring.cta.rank == 0):
+            full.expect(self.stage, 2 * size)
+        return nvvm.mapa(full[0], 0) + self.stage * 8
+
+    def wait(self) -> None:
+        """Wait until the stage is free."""
         self._ring.empty.wait(self.stage, self.parity ^ cast(1, "uint32"))
-        self._ring.full.expect(self.stage, size)
-        return self._ring.full[self.stage]
+
+    def contribute(self) -> None:
+        """A helper warp has written its part of the stage."""
+        nvvm.warp_sync()
+        with when(self._ring.cta.lane == 0):
+            self._ring.full.arrive(self.stage, 0 if self._ring.pair else None)
 
 
 class RingReader(Cursor):

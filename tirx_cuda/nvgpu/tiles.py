@@ -71,15 +71,15 @@ class Tile(Piece):
         """The descriptor of this tile as an operand of [M or N, K]: for wgmma, or with `arch` 100 for tcgen05."""
         if self.swizzle == 16:
             raise InvalidArgumentError("The tile's lines have an odd multiple of 16 bytes, but an MMA needs 32.")
+        atom = atom_bytes(self.dtype, transposed=self.transposed and arch == 100)
         fixed = encode_smem_descriptor(
             arch=arch,
             leading_bytes=self.panel_bytes if self.transposed else 16,
-            stride_bytes=8 * self.swizzle,
+            stride_bytes=128 // atom * self.swizzle,
             swizzle_bytes=self.swizzle,
+            atom_bytes=atom,
         )
-        # In a cluster, the upper bits of an address hold the CTA's rank.
-        start = (self.address & cast(0x3FFFF, "uint32")) // 16 + self.skipped_bytes // 16
-        return cast(start + (fixed & 0xFFFFFFFF), "uint64") | cast(fixed >> 32 << 32, "uint64")
+        return descriptor_at(fixed, self.address, self.skipped_bytes)
 
     def _along(self, start: Expr, count: int) -> Self:
         _check_slice(start, count, self.lines, 8)
@@ -98,6 +98,18 @@ class Tile(Piece):
             )
         address = self.address + cast(panels * self.panel_bytes, "uint32")
         return replace(self, address=address, width=count, skipped_bytes=skipped)
+
+
+def atom_bytes(dtype: str, *, transposed: bool) -> int:
+    """The chunks that the swizzle must move for an MMA. Only a tensor map, not a thread, can write those of 32."""
+    return 32 if transposed and size_of(dtype) == 4 else 16
+
+
+def descriptor_at(fixed: int, address: Expr, offset: int) -> Expr:
+    """A descriptor that was encoded for address 0, moved there."""
+    # In a cluster, the upper bits of an address hold the CTA's rank.
+    start = (address & cast(0x3FFFF, "uint32")) // 16 + offset // 16
+    return cast(start + (fixed & 0xFFFFFFFF), "uint64") | cast(fixed >> 32 << 32, "uint64")
 
 
 def _check_slice(start: Expr, count: int, extent: int, step: int) -> None:

@@ -12,12 +12,13 @@ from ..enums.nvvm import ProxyKind, SharedSpace
 from ..errors import InvalidArgumentError
 from ..ffi import TensorMapEncodeTiledAttr
 from ..nvvm import check_tensor_map
+from . import six_bit_maps
 from .cta import Cta
 from .statements import Expr, Piece, cast, emit, nvvm
 from .tiles import Tile, panel_width, size_of
 
 _SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
-_L2_PROMOTION_256_BYTES = 3
+_SWIZZLE_128_IN_32 = 4
 _TFLOAT32 = 11
 
 
@@ -30,6 +31,9 @@ class TensorMap(Piece):
 
     Dimensions go outermost first, strides count elements, and the last stride is 1. Outside the tensor a load
     gives zeros, and a store does nothing. With `tf32`, a load rounds float32 to it.
+
+    For Blackwell: a sub-byte type has strides in bytes, and is loaded padded to a byte for each element.
+    `atom_bytes` is that of `tiles.atom_bytes`. A map that is not `swizzled` copies whole rows of the box as they are.
     """
 
     def __init__(
@@ -42,19 +46,22 @@ class TensorMap(Piece):
         box: tuple[int, int],
         *,
         tf32: bool = False,
+        atom_bytes: int = 16,
+        swizzled: bool = True,
         name: str = "tensor_map",
     ) -> None:
         if not 2 <= len(shape) == len(strides) or _known(strides[-1]) != 1:
             raise InvalidArgumentError(f"{name} needs two or more dimensions, with a stride each, and the last of 1.")
         size = size_of(dtype)
         self._rank, self._box, self._dtype = len(shape), box, dtype
-        self._swizzle = panel_width(box[1] * size)
+        self._swizzle = panel_width(box[1] * size) if swizzled else box[1] * size
+        is_6_bit = tvm.DataType(dtype).bits == 6
         attrs = TensorMapEncodeTiledAttr(
             descriptor_dtype=tvm.DataType(dtype),
             rank=self._rank,
-            swizzle=_SWIZZLES[self._swizzle],
-            l2_promotion=_L2_PROMOTION_256_BYTES,
-            force_cu_dtype=_TFLOAT32 if tf32 else -1,
+            swizzle=0 if not swizzled else _SWIZZLE_128_IN_32 if atom_bytes == 32 else _SWIZZLES[self._swizzle],
+            l2_promotion=six_bit_maps.L2_PROMOTION_256_BYTES,
+            force_cu_dtype=_TFLOAT32 if tf32 else six_bit_maps.DRIVER_DTYPE if is_6_bit else -1,
         )
         extents = list(shape[::-1])
         pitches = [cast(stride, "int64") * size for stride in strides[-2::-1]]
@@ -63,7 +70,10 @@ class TensorMap(Piece):
         cta.prepare(lambda: nvvm.prefetch_tensormap(self.address))
         self._map = IRBuilder.name(name, T.Bind(T.tvm_stack_alloca("tensormap", 1), T.handle("tensormap")))
         operands = [self._map, address, *extents, *pitches, *panel, *[1] * self._rank]
-        emit(tvm.ir.Call("tirx.tensormap_encode_tiled", operands, attrs=attrs, ret_ty="int32"))
+        if is_6_bit:
+            emit(six_bit_maps.encoding_call(attrs, operands))
+        else:
+            emit(tvm.ir.Call("tirx.tensormap_encode_tiled", operands, attrs=attrs, ret_ty="int32"))
 
     @classmethod
     def of(cls, cta: Cta, buffer: Any, box: tuple[int, int], *, tf32: bool = False) -> Self:

@@ -10,10 +10,21 @@ import tvm_ffi
 
 from ..backend.targets import Chip
 from ..nvgpu.statements import ceil_div
-from ..schedules import Gemm, HopperConfig, PortableConfig, SplitConfig, hopper, portable, split
+from ..schedules import (
+    BlackwellConfig,
+    BlackwellSplitConfig,
+    Gemm,
+    HopperConfig,
+    PortableConfig,
+    SplitConfig,
+    hopper,
+    portable,
+    split,
+)
 from ..schedules.fusion import finishing_operands
 from ..schedules.stages import default_depth, stage_bytes
 from ..schedules.wgmma_loop import is_promoted
+from . import blackwell_cost
 
 _HERTZ = 1.75e9
 # In bytes for each cycle of an SM.
@@ -184,4 +195,6 @@ ESTIMATES: dict[type, Callable[[Model, Any], float]] = {
     HopperConfig: _hopper,
     SplitConfig: _split,
     PortableConfig: _portable,
+    BlackwellConfig: blackwell_cost.persistent,
+    BlackwellSplitConfig: blackwell_cost.split,
 }

@@ -1,0 +1,37 @@
+"""Tensor maps of 6-bit elements. TVM's runtime cannot ask the driver for that type, so the host code calls this."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+
+from ..errors import TargetError
+from ..ffi import TensorMapEncodeTiledAttr
+from .statements import Expr
+
+DRIVER_DTYPE = 15  # CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B
+L2_PROMOTION_256_BYTES = 3
+_FUNCTION = "tirx_cuda.encode_tensor_map"
+
+
+def encoding_call(attrs: TensorMapEncodeTiledAttr, operands: Sequence[Expr]) -> Expr:
+    """What stands in for `tirx.tensormap_encode_tiled` with those operands."""
+    return tvm.tirx.call_packed(
+        _FUNCTION, attrs.force_cu_dtype, attrs.interleave, attrs.swizzle, attrs.oob_fill, *operands
+    )
+
+
+def _encode(dtype: int, interleave: int, swizzle: int, fill: int, slot: Any, data: Any, *sizes: int) -> None:
+    rank = (len(sizes) + 1) // 4
+    wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
+    extents, strides = wide(*sizes[:rank]), wide(*sizes[rank : 2 * rank - 1])
+    box, steps = narrow(*sizes[2 * rank - 1 : 3 * rank - 1]), narrow(*sizes[3 * rank - 1 :])
+    status = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled(
+        slot, dtype, rank, data, extents, strides, box, steps, interleave, swizzle, L2_PROMOTION_256_BYTES, fill
+    )
+    if status:
+        raise TargetError(f"The driver refused a tensor map of {sizes[:rank]} 6-bit elements with error {status}.")
+
+
+tvm.register_global_func(_FUNCTION, _encode, override=True)
