@@ -3,10 +3,12 @@
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm.s_tir.pipeline import default_s_tir_pipeline
 from tvm.tirx.compilation_pipeline import tirx_pipeline
 from tvm.tirx.transform import AnnotateEntryFunc
 
+from ..ffi import TensorMapEncodeTiledAttr
 from ..nvvm.fold import fold_constants
 from ..nvvm.verify import verify
 from .targets import is_ours
@@ -29,11 +31,27 @@ def lower(mod: Any) -> Any:
             lowered.update(passes(tvm.IRModule(functions, attrs=mod.attrs)))
     # Last, when unrolling and simplifying have made constants of all they can.
     for name, func in list(lowered.functions.items()):
-        if is_ours(func.attrs.get("target")):
-            lowered[name] = fold_constants(func)
+        lowered[name] = fold_constants(func) if is_ours(func.attrs.get("target")) else _with_native_attrs(func)
     # Each half has chosen an entry function of its own.
     entries = {name.name_hint for name, func in AnnotateEntryFunc()(mod).functions.items() if _ENTRY in func.attrs}
     for name, func in list(lowered.functions.items()):
         if _ENTRY in func.attrs and name.name_hint not in entries:
             lowered[name] = func.without_attr(_ENTRY)
     return lowered
+
+
+def _with_native_attrs(func: Any) -> Any:
+    """TVM's lowering of a tensor map takes only its own C++ node, which has the same fields as ours."""
+
+    def convert(ours: Any) -> Any:
+        options = ("interleave", "swizzle", "l2_promotion", "oob_fill", "force_cu_dtype")
+        return tvm.tirx.TensorMapEncodeTiledAttr(
+            ours.descriptor_dtype, ours.rank, **{name: getattr(ours, name) for name in options}
+        )
+
+    def visit(call: Any) -> Any:
+        if not isinstance(call.attrs, TensorMapEncodeTiledAttr):
+            return call
+        return tvm.ir.Call(call.op, call.args, attrs=convert(call.attrs), ret_ty=call.ty)
+
+    return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, visit)))

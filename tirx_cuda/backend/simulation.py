@@ -150,6 +150,8 @@ def _redirect_call(call: Any) -> Any:
         return tvm.tirx.call_packed(
             _CALLBACK, "encode", dtype, options.interleave, options.swizzle, options.oob_fill, *call.args
         )
+    if is_call_to(call, "tirx.tvm_call_packed") and call.args[0].value == "tirx_cuda.encode_tensor_map":
+        return tvm.tirx.call_packed(_CALLBACK, "encode", *call.args[1:])
     if is_call_to(call, "tirx.tvm_call_packed") and call.args[0].value == "__tvm_set_device":
         return tvm.tirx.const(0)
     return call
