@@ -63,7 +63,7 @@ def _register_pipelines() -> None:
                 return stock(mod)
             from .frontends.build import lower_module
 
-            return lower_module(mod)
+            return lower_module(mod, claim_all)
 
         return tvm.transform.module_pass(pipeline, opt_level=0, name="tirx_cuda"), finalize_host, finalize_device
 

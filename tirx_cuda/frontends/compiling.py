@@ -11,9 +11,10 @@ from ..backend import artifact, targets
 from ..backend.kernel import Kernel
 from ..backend.targets import Chip
 from ..errors import FallbackWarning, InvalidArgumentError
-from ..schedules import Gemm, PortableConfig
+from ..schedules import Gemm
 from ..schedules.host import Plan, gemm_function
 from ..tuning import planning
+from .scheduling import decide, why_slow
 
 
 def compile(source: Any, target: Any = None, config: Any = None) -> Kernel:
@@ -30,7 +31,10 @@ def compile(source: Any, target: Any = None, config: Any = None) -> Kernel:
         return cached_kernel(
             f"{source} {plan}", target, lambda: gemm_function(source, plan, chip), plan.choices(source)
         )
-    return cached_kernel(tvm.ir.save_json(source), target, lambda: source, None)
+    decision = decide(source, str(source.attrs.get("global_symbol", "main")), target, config)
+    decision.warn()
+    key = f"{tvm.ir.save_json(source)} {decision.match and decision.match.problem} {decision.plan}"
+    return cached_kernel(key, target, decision.scheduled, decision.choices)
 
 
 def cached_kernel(key: str, target: Any, make_function: Callable[[], Any], choices: Any) -> Kernel:
@@ -41,8 +45,6 @@ def cached_kernel(key: str, target: Any, make_function: Callable[[], Any], choic
 def checked_plan(problem: Gemm, chip: Chip, config: Any = None) -> Plan:
     """The plan, with a warning if the chip's fastest instruction goes unused and nobody asked for that."""
     plan = planning.plan(problem, chip, config)
-    is_slow = any(isinstance(each, PortableConfig) for _, each in plan.ranges) and problem.k != 0
-    if config is None and is_slow and (chip.has_wgmma or chip.has_tcgen05):
-        reasons = "; ".join(planning.objections(problem, chip))
-        warnings.warn(f"This matmul runs on mma.sync, which is slower: {reasons}.", FallbackWarning, stacklevel=3)
+    if config is None and (reason := why_slow(problem, plan, chip)):
+        warnings.warn(f"This matmul runs on mma.sync, which is slower: {reason}.", FallbackWarning, stacklevel=3)
     return plan

@@ -1,0 +1,71 @@
+"""TVM's own schedules, for what is no matmul of ours."""
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ..backend.artifact import is_call_to
+from ..errors import InvalidArgumentError
+from .matching.dataflow import find
+
+_DEVICE_ATTRS = ("thread_extent", "tirx.device_entry", "target", "device_scope")
+
+
+def runs_on_host(func: Any) -> bool:
+    """Whether code outside every kernel reads or writes the tensors, which are on the GPU."""
+    tensors, found = set(func.params), []
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, tvm.s_tir.SBlock):
+            tensors.update(each.buffer for each in node.match_buffers)
+        elif isinstance(node, tirx.DeclBuffer):
+            if tensors.intersection(find(tvm.ir.Var, node.data)):
+                tensors.add(node.buffer)
+        elif isinstance(node, tirx.BufferStore | tvm.ir.TensorLoad):
+            found.append((node.buffer if isinstance(node, tirx.BufferStore) else node.source) in tensors)
+        elif (
+            (isinstance(node, tirx.For) and node.kind == tirx.ForKind.THREAD_BINDING)
+            or (isinstance(node, tirx.AttrStmt) and node.attr_key in _DEVICE_ATTRS)
+            or is_call_to(node, "tirx.address_of")
+        ):
+            return tvm_ffi.WalkResult.SKIP
+        return None
+
+    kinds = (
+        tvm.s_tir.SBlock,
+        tirx.DeclBuffer,
+        tirx.BufferStore,
+        tvm.ir.TensorLoad,
+        tirx.For,
+        tirx.AttrStmt,
+        tvm.ir.Call,
+    )
+    tvm_ffi.structural_walk(func.body, (kinds, visit), order="pre")
+    return any(found)
+
+
+def dlight_target(target: Any) -> Any:
+    """dlight takes sm_90a for a chip with no tensor cores."""
+    return tvm.target.Target({**target.export(), "arch": str(target.attrs["arch"]).rstrip("af")})
+
+
+def schedule_by_dlight(func: Any, name: str, target: Any) -> Any:
+    from tvm.s_tir.dlight import gpu
+
+    plain, failure = dlight_target(target), None
+    # Later rules are more general, so one that gives up or trips over a function leaves it to the next.
+    for rule in (gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.GeneralReduction, gpu.Fallback):
+        try:
+            with plain:
+                schedule = rule().apply(func, plain, False) if func.attrs.get("s_tir", False) else None
+        except Exception as error:
+            failure = error
+            continue
+        if schedule is not None and not runs_on_host(scheduled := schedule.mod["main"]):
+            return scheduled
+    raise InvalidArgumentError(
+        f"{name} would run as a loop on the host, over tensors on the GPU, and TVM's rules cannot schedule it. Write "
+        "it with T.sblock under @T.prim_func(s_tir=True), bind its loops to threads, or give it a T.device_entry()."
+    ) from failure

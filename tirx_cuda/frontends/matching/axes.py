@@ -1,0 +1,82 @@
+"""Which of a function's loops are the batch, M, N and K."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from .indices import ONE, ZERO, Atom, NoMatch, Poly
+
+_SYMBOLIC_WEIGHT = 64  # what a symbolic size counts as, where lengths are compared
+
+
+@dataclass(frozen=True)
+class Run:
+    """Axes that every tensor steps through as if they were one. They are innermost first."""
+
+    axes: tuple[Atom, ...] = ()
+    index: Poly = ZERO
+    extent: Poly = ONE
+
+    def stride(self, offset: Poly) -> Poly:
+        return offset.stride(self.axes[0]) if self.axes else ZERO
+
+    @property
+    def weight(self) -> int:
+        return sum(factor * _SYMBOLIC_WEIGHT ** len(sizes) for sizes, factor in self.extent.terms.items())
+
+
+def merge(axes: Iterable[Atom], offsets: Sequence[Poly]) -> list[Run]:
+    runs = [Run((axis,), Poly.of(axis), axis.extent or ZERO) for axis in sorted(axes, key=lambda axis: axis.order)]
+    while True:
+        for inner, outer in itertools.permutations(runs, 2):
+            if all(outer.stride(offset) == inner.stride(offset) * inner.extent for offset in offsets):
+                both = Run(
+                    inner.axes + outer.axes, inner.index + outer.index * inner.extent, inner.extent * outer.extent
+                )
+                runs = [both, *(run for run in runs if run not in (inner, outer))]
+                break
+        else:
+            return runs
+
+
+@dataclass(frozen=True)
+class Roles:
+    batch: Run
+    m: Run
+    n: Run
+    host: tuple[Run, ...]  # each is a loop around the launch
+
+    @property
+    def by_name(self) -> dict[str, Run]:
+        return {"b": self.batch, "m": self.m, "n": self.n}
+
+
+def assign_roles(out: Poly, a: Poly, b: Poly, others: Sequence[Poly]) -> Roles:
+    """From the offsets of the tensors. Of several runs that could be M or N, the rest are batches with a broadcast."""
+    runs = merge(out.axes, [out, a, b, *others])
+
+    def take(candidates: Iterable[Run], contiguous_in: Sequence[Poly] = ()) -> Run:
+        def merit(run: Run) -> tuple[int, int]:
+            return sum(run.stride(offset) == 1 for offset in contiguous_in), run.weight
+
+        best = max(candidates, key=merit, default=Run())
+        if best.axes:
+            runs.remove(best)
+        return best
+
+    m = take([run for run in runs if run.stride(a) and not run.stride(b)], (a, out))
+    n = take([run for run in runs if run.stride(b) and not run.stride(a)], (b, out))
+    if not (m.axes or n.axes):
+        raise NoMatch("it is a dot product, with no rows and no columns")
+    batch = take([run for run in runs if run.stride(a) or run.stride(b)])
+    return Roles(batch, m, n, tuple(runs))
+
+
+def strides_along(offset: Poly, indices: Mapping[str, Poly]) -> dict[str, Poly] | None:
+    """The strides with which `offset` is its base plus a multiple of each index, if there are such."""
+    strides = {}
+    for name, index in indices.items():
+        unit = next((atom for atom in index.atoms if atom.axes and index.stride(atom) == 1), None)
+        strides[name] = offset.stride(unit) if unit else ZERO
+    rest = offset - sum((strides[name] * index for name, index in indices.items()), ZERO)
+    return None if rest.axes or any(stride.axes for stride in strides.values()) else strides

@@ -1,0 +1,264 @@
+"""Reading a loop nest as one expression: what each element of the output is, in terms of the parameters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ...backend.artifact import is_call_to
+from ...nvgpu.statements import Expr, cast
+from .indices import Atom, NoMatch, Poly, Space, digits, dtype_of
+
+MAX_LOADS = 2000  # inlining can double an expression with each step
+_SUM = "tirx_cuda.sum"
+
+
+def find(kinds: Any, value: Any) -> list[Any]:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(value, (kinds, found.append))
+    return found
+
+
+def substitute(value: Expr, values: Mapping[Any, Expr]) -> Expr:
+    def swap(var: Any) -> Expr:
+        return cast(values[var], dtype_of(var)) if var in values else var
+
+    return tvm_ffi.structural_map(value, (tvm.ir.Var, swap)) if values else value
+
+
+def as_sum(value: Expr) -> tuple[Expr, list[Any]] | None:
+    """The term of a sum, and the variables that it runs over."""
+    if is_call_to(value, "tirx.call_pure_extern") and value.args[0].value == _SUM:
+        return value.args[1], list(value.args[2:])
+    return None
+
+
+@dataclass(frozen=True)
+class Definition:
+    """`buffer[indices] = value`, for each element, where the guards hold."""
+
+    buffer: Any
+    indices: tuple[Expr, ...]
+    value: Expr
+    guards: tuple[Expr, ...]
+    loops: tuple[Atom, ...]  # those around the store
+    summed: frozenset[Atom]  # until these end, the value is not final
+    loads: int
+
+
+@dataclass(frozen=True)
+class _Scope:
+    names: Mapping[Any, Expr]
+    loops: tuple[Atom, ...] = ()
+    guards: tuple[Expr, ...] = ()
+
+
+def read_function(func: Any) -> tuple[Space, Definition]:
+    """The one output, with every intermediate inlined."""
+    buffers = [parameter for parameter in func.params if tirx.is_buffer_var(parameter)]
+    for buffer in buffers:
+        layout = buffer.ty.layout
+        if (
+            buffer.scope() != "global"
+            or buffer.ty.dtype.dtype.lanes != 1
+            or not (layout is None or layout.is_trivial())
+        ):
+            raise NoMatch(f"{buffer.name} is no plain array of numbers in global memory")
+    reader = _Reader(Space(find(tvm.ir.Var, [[*buffer.shape, *buffer.strides] for buffer in buffers])), buffers)
+    reader.read(func.body, _Scope({}))
+    outputs = [reader.definitions[buffer] for buffer in buffers if buffer in reader.definitions]
+    if len(outputs) != 1:
+        raise NoMatch(f"it writes {' and '.join(each.buffer.name for each in outputs) or 'nothing'}, not one output")
+    return reader.space, outputs[0]
+
+
+def _shared(ours: Sequence[Atom], theirs: Sequence[Atom]) -> frozenset[Atom]:
+    return frozenset(ours) & frozenset(theirs)
+
+
+class _Reader:
+    def __init__(self, space: Space, parameters: list[Any]) -> None:
+        self.space, self._parameters = space, parameters
+        self.definitions: dict[Any, Definition] = {}
+        # For each read: the buffer, and the loops in which a later store would reach the read's next turn.
+        self._reads: list[tuple[Any, frozenset[Atom]]] = []
+        self._loads = 0
+        self._cleared: dict[Any, frozenset[Atom]] = {}  # buffers that are set on the first turn of those loops
+
+    def read(self, statement: Any, scope: _Scope) -> None:
+        if isinstance(statement, tirx.SeqStmt):
+            for each in statement.seq:
+                if isinstance(each, tirx.Bind):
+                    scope = self._bind(each, scope)
+                else:
+                    self.read(each, scope)
+        elif isinstance(statement, tirx.For):
+            self._loop(statement, scope)
+        elif isinstance(statement, tvm.s_tir.SBlockRealize):
+            self._block(statement, scope)
+        elif isinstance(statement, tirx.IfThenElse) and statement.else_case is None:
+            condition = self._inline(statement.condition, scope)
+            if (loops := self._first_turn_of(condition)) is not None:
+                self._initialise(statement.then_case, scope, loops)
+            else:
+                self.read(statement.then_case, replace(scope, guards=(*scope.guards, condition)))
+        elif isinstance(statement, tirx.BufferStore):
+            self._store(statement, scope)
+        elif not isinstance(statement, tirx.AllocBuffer) and not (
+            isinstance(statement, tirx.Evaluate) and isinstance(statement.value, tirx.IntImm)
+        ):
+            raise NoMatch(f"it has a statement of the kind {type(statement).__name__}, besides loops and stores")
+
+    def _bind(self, statement: Any, scope: _Scope) -> _Scope:
+        if not tvm.ir.is_prim_expr(statement.value):
+            raise NoMatch(f"it binds {statement.var.name}, which is no number")
+        return replace(scope, names={**scope.names, statement.var: self._inline(statement.value, scope)})
+
+    def _loop(self, loop: Any, scope: _Scope) -> None:
+        value, extent = self._inline(loop.min, scope), self.space.poly(self._inline(loop.extent, scope))
+        if extent.axes or (loop.step is not None and self.space.poly(loop.step) != 1):
+            raise NoMatch(f"the loop over {loop.loop_var.name} has a step, or an extent that varies")
+        if extent != 1:
+            var = tirx.Var(loop.loop_var.name, dtype_of(loop.loop_var))
+            value, scope = value + var, replace(scope, loops=(*scope.loops, self.space.add_axis(var, extent)))
+        self.read(loop.body, replace(scope, names={**scope.names, loop.loop_var: value}))
+
+    def _block(self, realize: Any, scope: _Scope) -> None:
+        block = realize.block
+        if block.match_buffers:
+            raise NoMatch(f"the block {block.name_hint} reads its buffers through match_buffer")
+        bound = [
+            (each, self._inline(value, scope)) for each, value in zip(block.iter_vars, realize.iter_values, strict=True)
+        ]
+        if not (isinstance(realize.predicate, tirx.IntImm) and realize.predicate.value):
+            scope = replace(scope, guards=(*scope.guards, self._inline(realize.predicate, scope)))
+        scope = replace(scope, names={**scope.names, **{each.var: value for each, value in bound}})
+        if block.init is not None:
+            starts = [value - each.dom.min for each, value in bound if each.iter_type == tirx.IterVar.CommReduce]
+            if (loops := self._zero_together(starts)) is None:
+                raise NoMatch(f"the block {block.name_hint} does not start its reduction on the first turn")
+            self._initialise(block.init, scope, loops)
+        self.read(block.body, scope)
+
+    def _zero_together(self, values: list[Expr]) -> frozenset[Atom] | None:
+        """The loops that are all at 0 just when the values are."""
+        polys = [self.space.poly(value) for value in values]
+        if any(digits(poly) is None for poly in polys):
+            return None
+        loops = frozenset(atom for poly in polys for atom in poly.atoms if atom.axes)
+        return None if any(atom.quotient for atom in loops) else loops
+
+    def _first_turn_of(self, condition: Expr) -> frozenset[Atom] | None:
+        if isinstance(condition, tirx.And):
+            first, second = self._first_turn_of(condition.a), self._first_turn_of(condition.b)
+            return None if first is None or second is None else first | second
+        return self._zero_together([condition.a - condition.b]) if isinstance(condition, tirx.EQ) else None
+
+    def _initialise(self, statement: Any, scope: _Scope, first_of: frozenset[Atom]) -> None:
+        """A store on the first turn of some loops is read as one that stands before them."""
+        if not isinstance(statement, tirx.BufferStore):
+            raise NoMatch("a reduction starts with more than one store")
+        self._store(statement, replace(scope, loops=tuple(loop for loop in scope.loops if loop not in first_of)))
+        defined = self.definitions[statement.buffer]
+        used = find(tvm.ir.Var, [*defined.indices, defined.value, *defined.guards])
+        if any(var.same_as(loop.var) for var in used for loop in first_of):
+            raise NoMatch(f"only a part of {statement.buffer.name} is set")
+        self._cleared[statement.buffer] = first_of
+
+    def _store(self, store: Any, scope: _Scope) -> None:
+        buffer, value, self._loads = store.buffer, store.value, 0
+        indices = tuple(self._inline(index, scope) for index in store.indices)
+        self._solve(buffer, indices, indices)
+        before, offset = self.definitions.get(buffer), self.space.offset(buffer, indices, compact=True)
+        outer = _shared(before.loops, scope.loops) if before else frozenset()
+        # Loops in which the same element is written again and again, without being set afresh.
+        repeats = frozenset(scope.loops) - offset.axes - outer
+        own = [load for load in find(tvm.ir.TensorLoad, value) if load.source.same_as(buffer)]
+        for load in own:
+            if self.space.offset(buffer, [self._inline(at, scope) for at in load.indices], compact=True) != offset:
+                raise NoMatch(f"an element of {buffer.name} is made from another one")
+        if any(read.same_as(buffer) and loops & set(scope.loops) for read, loops in self._reads):
+            raise NoMatch(f"{buffer.name} is read before it is complete")
+        if self._cleared.pop(buffer, repeats) != repeats:
+            raise NoMatch(f"{buffer.name} is not cleared just once for each sum")
+        if before and (len(before.guards) != len(scope.guards) or (scope.guards and not own)):
+            raise NoMatch(f"{buffer.name} is written under different conditions")
+        if own and repeats:
+            value = self._sum(store, own, scope, repeats)
+        else:
+            value = self._inline(value, scope, writing=buffer)
+            if repeats and buffer in self._parameters:
+                raise NoMatch(f"each element of {buffer.name} is written many times")
+        summed = repeats if own else frozenset()
+        self.definitions[buffer] = Definition(buffer, indices, value, scope.guards, scope.loops, summed, self._loads)
+
+    def _sum(self, store: Any, own: list[Any], scope: _Scope, loops: frozenset[Atom]) -> Expr:
+        value, name = store.value, store.buffer.name
+        sides = [(value.a, value.b), (value.b, value.a)] if isinstance(value, tirx.Add) else []
+        term = next((term for total, term in sides if total.same_as(own[0])), None)
+        if term is None or len(own) != 1 or any(load.same_as(own[0]) for load in find(tvm.ir.TensorLoad, term)):
+            raise NoMatch(f"{name} is reduced by something other than a sum")
+        if store.buffer not in self.definitions:
+            raise NoMatch(f"{name} is not set to zero before the sum")
+        start = self._inline(own[0], scope, writing=store.buffer)
+        while isinstance(start, tirx.Cast):
+            start = start.value
+        if not isinstance(start, tirx.IntImm | tirx.FloatImm) or start.value != 0:
+            raise NoMatch(f"the sum in {name} starts from {start}, not from zero")
+        variables = [loop.var for loop in scope.loops if loop in loops]
+        return tirx.call_pure_extern(dtype_of(value), _SUM, self._inline(term, scope), *variables)
+
+    def _inline(self, value: Expr, scope: _Scope, writing: Any = None) -> Expr:
+        def visit(node: Any) -> Expr:
+            if isinstance(node, tvm.ir.TensorLoad):
+                return self._load(node, scope, is_update=node.source.same_as(writing))
+            return cast(scope.names[node], dtype_of(node)) if node in scope.names else node
+
+        return tvm_ffi.structural_map(value, ((tvm.ir.Var, tvm.ir.TensorLoad), visit))
+
+    def _load(self, load: Any, scope: _Scope, is_update: bool) -> Expr:
+        buffer, defined = load.source, self.definitions.get(load.source)
+        shared = _shared(defined.loops, scope.loops) if defined else frozenset()
+        self._loads += defined.loads if defined else 1
+        if self._loads > MAX_LOADS:
+            raise NoMatch(f"an element of it is made of more than {MAX_LOADS} loads")
+        if not is_update:
+            self._reads.append((buffer, frozenset(scope.loops) - shared))
+        if defined is None:
+            if buffer not in self._parameters:
+                raise NoMatch(f"{buffer.name} is read before it is written")
+            return load
+        values = self._solve(buffer, defined.indices, load.indices)
+        # In a loop that both stand in, the element must be the one of this turn. The others must be over.
+        this_turn = all(self.space.poly(values.get(loop.var, loop.var)) == Poly.of(loop) for loop in shared)
+        left_over = [loop for loop in defined.loops if loop.var not in values and loop not in shared | defined.summed]
+        if not this_turn or left_over or shared & defined.summed or buffer in self._cleared:
+            raise NoMatch(f"{buffer.name} is read before it is complete, or after it is overwritten")
+        for guard in defined.guards:
+            if not any(tvm_ffi.structural_equal(substitute(guard, values), other) for other in scope.guards):
+                raise NoMatch(f"{buffer.name} is written only where {guard}")
+        return substitute(defined.value, values)
+
+    def _solve(self, buffer: Any, written: Sequence[Expr], wanted: Sequence[Expr]) -> dict[Any, Expr]:
+        """The turn of the loops that writes the wanted element. They must write each element once."""
+        space = self.space
+        by_axis = [(space.poly(index), space.poly(size)) for index, size in zip(written, buffer.shape, strict=True)]
+        flat = [(space.offset(buffer, written, compact=True), space.size(buffer.shape))]
+        for parts in (by_axis, flat):
+            found = [each[0] for index, size in parts if (each := digits(index)) and each[1] == size]
+            atoms = [atom for each in found for atom, _ in each]
+            if len(found) == len(parts) and len(set(atoms)) == len(atoms) and not any(each.quotient for each in atoms):
+                break
+        else:
+            raise NoMatch(f"the loops do not write each element of {buffer.name} once")
+        targets = wanted if parts is by_axis else [space.offset(buffer, wanted, compact=True).expr()]
+        values = {}
+        for places, target in zip(found, targets, strict=True):
+            for position, (atom, stride) in enumerate(places):
+                value = cast(target, "int64") // stride.expr() if position else target
+                is_top = position == len(places) - 1
+                values[atom.var] = value if is_top else cast(value, "int64") % (atom.extent or stride).expr()
+        return values

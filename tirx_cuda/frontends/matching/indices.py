@@ -1,0 +1,265 @@
+"""Indices and extents as polynomials, in which reshapes cancel exactly. TVM's simplifier gives up on symbolic ones."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from ...errors import Error
+from ...nvgpu.statements import Expr, cast
+
+
+class NoMatch(Error):
+    """Why a function is no matmul that the templates can take."""
+
+
+def dtype_of(value: Expr) -> str:
+    return str(value.ty.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Atom:
+    """A size, an axis, or a quotient that does not simplify. What varies has an extent, and starts at 0."""
+
+    var: Any = None
+    extent: "Poly | None" = None
+    quotient: "tuple[Poly, Poly] | None" = None
+    order: int = field(default_factory=itertools.count().__next__)
+
+    @functools.cached_property
+    def axes(self) -> frozenset["Atom"]:
+        return self.quotient[0].axes if self.quotient else frozenset([] if self.extent is None else [self])
+
+
+Monomial = tuple[Atom, ...]
+
+
+class Poly:
+    def __init__(self, terms: Iterable[tuple[Iterable[Atom], int]] = ()) -> None:
+        sums: dict[Monomial, int] = {}
+        for atoms, factor in terms:
+            monomial = tuple(sorted(atoms, key=lambda atom: atom.order))
+            sums[monomial] = sums.get(monomial, 0) + factor
+        self.terms = {monomial: factor for monomial, factor in sums.items() if factor}
+
+    @staticmethod
+    def of(value: "Poly | Atom | int") -> "Poly":
+        if isinstance(value, Poly):
+            return value
+        return Poly([((value,), 1) if isinstance(value, Atom) else ((), value)])
+
+    def __add__(self, other: "Poly | int") -> "Poly":
+        return Poly([*self.terms.items(), *Poly.of(other).terms.items()])
+
+    def __sub__(self, other: "Poly | int") -> "Poly":
+        return self + Poly.of(other) * -1
+
+    def __mul__(self, other: "Poly | Atom | int") -> "Poly":
+        pairs = itertools.product(self.terms.items(), Poly.of(other).terms.items())
+        return Poly((ours + theirs, first * second) for (ours, first), (theirs, second) in pairs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Poly | int) and self.terms == Poly.of(other).terms
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self.terms.items()))
+
+    def __bool__(self) -> bool:
+        return bool(self.terms)
+
+    @property
+    def value(self) -> int | None:
+        """The number, if it is one."""
+        return None if any(self.terms) else self.terms.get((), 0)
+
+    @functools.cached_property
+    def atoms(self) -> list[Atom]:
+        return list(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
+
+    @functools.cached_property
+    def axes(self) -> frozenset[Atom]:
+        return frozenset().union(*(atom.axes for atom in self.atoms))
+
+    @property
+    def sizes(self) -> list[Any]:
+        """The variables in it that are no axes."""
+        inner = [var for atom in self.atoms for part in atom.quotient or () for var in part.sizes]
+        return [atom.var for atom in self.atoms if not (atom.axes or atom.quotient)] + inner
+
+    @property
+    def base(self) -> "Poly":
+        """The part that does not vary."""
+        return Poly(term for term in self.terms.items() if not any(atom.axes for atom in term[0]))
+
+    def divide(self, divisor: "Poly") -> tuple["Poly", "Poly"]:
+        """The quotient of the terms that the divisor divides, and the other terms."""
+        if len(divisor.terms) != 1:
+            return (ONE, ZERO) if self == divisor else (ZERO, self)
+        ((atoms, step),) = divisor.terms.items()
+        quotient = []
+        for monomial, factor in self.terms.items():
+            if all(monomial.count(atom) >= atoms.count(atom) for atom in atoms) and not (monomial and factor % step):
+                rest = list(monomial)
+                for atom in atoms:
+                    rest.remove(atom)
+                quotient.append((rest, factor // step))
+        return Poly(quotient), self - Poly(quotient) * divisor
+
+    def stride(self, atom: Atom) -> "Poly":
+        return self.divide(Poly.of(atom))[0]
+
+    def bound(self, upper: bool) -> "Poly":
+        total = ZERO
+        for monomial, factor in self.terms.items():
+            far = (factor > 0) == upper
+            ends = [atom if atom.extent is None else atom.extent - 1 if far else 0 for atom in monomial]
+            total += functools.reduce(operator.mul, ends, Poly.of(factor))
+        return total
+
+    def is_within(self, extent: "Poly") -> bool:
+        """Whether it is proven to lie from 0 to below `extent`."""
+        margins = (self.bound(upper=False), extent - 1 - self.bound(upper=True))
+        return all(factor > 0 for margin in margins for factor in margin.terms.values())
+
+    def expr(self, dtype: str = "int64", leaf: Callable[[Atom], Expr] = operator.attrgetter("var")) -> Expr:
+        """As TIR, or as a Python int."""
+
+        def of_atom(atom: Atom) -> Expr:
+            if atom.quotient:
+                return atom.quotient[0].expr(dtype, leaf) // atom.quotient[1].expr(dtype, leaf)
+            return cast(leaf(atom), dtype)
+
+        return sum(math.prod(map(of_atom, monomial)) * factor for monomial, factor in self.terms.items())
+
+
+ZERO, ONE = Poly(), Poly.of(1)
+
+
+def digits(index: Poly) -> tuple[list[tuple[Atom, Poly]], Poly] | None:
+    """If `index` takes each value below a count once: its atoms and their strides, innermost first, and the count."""
+    found: list[tuple[Atom, Poly]] = []
+    count = ONE
+    while index:
+        atom = next((atom for atom in index.atoms if atom.axes and index.stride(atom) == count), None)
+        if atom is None or atom.extent is None:
+            return None
+        found.append((atom, count))
+        index, count = index - count * atom, count * atom.extent
+    return found, count
+
+
+class Space:
+    """The sizes and loops of one function."""
+
+    def __init__(self, sizes: Iterable[Any]) -> None:
+        self._values = {var: Poly.of(Atom(var)) for var in sizes}
+        self._quotients: dict[tuple[Poly, Poly], Atom] = {}
+
+    def add_axis(self, var: Any, extent: Poly) -> Atom:
+        axis = Atom(var, extent)
+        self._values[var] = Poly.of(axis)
+        return axis
+
+    def knows(self, var: Any) -> bool:
+        return var in self._values
+
+    def poly(self, index: Expr) -> Poly:
+        if isinstance(index, tirx.IntImm):
+            return Poly.of(int(index.value))
+        if isinstance(index, tvm.ir.Var) and index in self._values:
+            return self._values[index]
+        if isinstance(index, tirx.Cast) and _keeps_value(index):
+            return self.poly(index.value)
+        if combine := _ARITHMETIC.get(type(index)):
+            return combine(self.poly(index.a), self.poly(index.b))
+        if isinstance(index, tirx.FloorDiv | tirx.FloorMod | tirx.Div | tirx.Mod):
+            value, divisor = self.poly(index.a), self.poly(index.b)
+            floors = isinstance(index, tirx.FloorDiv | tirx.FloorMod)
+            if divisor and not divisor.axes and all(factor > 0 for factor in divisor.terms.values()):
+                quotient = self.quotient(value, divisor)
+                if floors or all(factor > 0 for factor in value.terms.values()):
+                    return quotient if isinstance(index, tirx.FloorDiv | tirx.Div) else value - quotient * divisor
+        if (arithmetic := _without_bit_tricks(index)) is not None:
+            return self.poly(arithmetic)
+        raise NoMatch(f"the index {index} is not made of loops and sizes by +, -, *, // and %")
+
+    def quotient(self, value: Poly, divisor: Poly) -> Poly:
+        whole, rest = value.divide(divisor)
+        if rest.is_within(divisor):
+            return whole
+        # (4 i + j) // 8 is i // 2, if j is below 4.
+        for step in (rest.stride(atom) for atom in rest.atoms if atom.axes):
+            (upper, lower), (smaller, left) = rest.divide(step), divisor.divide(step)
+            if step != 1 and not left and lower.is_within(step):
+                return whole + self.quotient(upper, smaller)
+        # (i // 2 + j) // 4 is (i + 2 j) // 8.
+        for atom in rest.atoms:
+            if atom.quotient and rest.stride(atom) == 1:
+                inner, step = atom.quotient
+                return whole + self.quotient(inner + (rest - Poly.of(atom)) * step, step * divisor)
+        if (rest, divisor) not in self._quotients:
+            if any(factor < 0 for factor in rest.bound(upper=False).terms.values()):
+                raise NoMatch("it divides an index that may be negative")
+            extent = self.quotient(rest.bound(upper=True), divisor) + 1 if rest.axes else None
+            self._quotients[rest, divisor] = Atom(extent=extent, quotient=(rest, divisor))
+        return whole + Poly.of(self._quotients[rest, divisor])
+
+    def offset(self, buffer: Any, indices: Sequence[Expr], *, compact: bool = False) -> Poly:
+        """In elements. With `compact`, as if the buffer had no strides of its own."""
+        strides = [] if compact else [self.poly(stride) for stride in buffer.strides]
+        strides = strides or [self.size(buffer.shape[axis + 1 :]) for axis in range(len(indices))]
+        return sum((self.poly(index) * stride for index, stride in zip(indices, strides, strict=True)), ZERO)
+
+    def offset_of(self, load: Any, *, compact: bool = False) -> Poly:
+        return self.offset(load.source, load.indices, compact=compact)
+
+    def size(self, shape: Iterable[Expr]) -> Poly:
+        return functools.reduce(operator.mul, map(self.poly, shape), ONE)
+
+    def split_one(self, offsets: Iterable[Poly], among: frozenset[Atom]) -> bool:
+        """Make two axes of one that an offset divides, as `head // 4` does. Polynomials from before are then stale."""
+        for axis, inner, outer in self._splits(offsets, among):
+            parts = [Poly.of(Atom(tirx.Var(axis.var.name, "int64"), extent)) for extent in (inner, outer)]
+            change = parts[0] + parts[1] * inner - Poly.of(axis)
+            self._values = {var: value + value.stride(axis) * change for var, value in self._values.items()}
+            return True
+        return False
+
+    def _splits(self, offsets: Iterable[Poly], among: frozenset[Atom]) -> Iterator[tuple[Atom, Poly, Poly]]:
+        for value, divisor in (atom.quotient for offset in offsets for atom in offset.atoms if atom.quotient):
+            for axis in (atom for atom in value.atoms if atom in among and atom.extent is not None):
+                inner, left = divisor.divide(value.stride(axis))
+                outer, over = (axis.extent or ZERO).divide(inner)
+                if not (left or over) and ONE not in (inner, outer) and min(inner.terms.values()) > 0:
+                    yield axis, inner, outer
+
+
+_ARITHMETIC: dict[type, Callable[[Poly, Poly], Poly]] = {
+    tirx.Add: operator.add,
+    tirx.Sub: operator.sub,
+    tirx.Mul: operator.mul,
+}
+
+
+def _keeps_value(conversion: Any) -> bool:
+    if "int" not in dtype_of(conversion) or "int" not in dtype_of(conversion.value):
+        return False
+    if conversion.ty.dtype.bits >= 32:
+        return True
+    bounds = tvm.sym.Analyzer().const_int_bound(conversion.value)
+    return bool(bounds.min_value >= 0 and bounds.max_value < 128)
+
+
+def _without_bit_tricks(index: Expr) -> Expr:
+    if isinstance(index, tirx.LShift | tirx.RShift | tirx.BitwiseAnd) and isinstance(index.b, tirx.IntImm):
+        number = int(index.b.value)
+        if isinstance(index, tirx.BitwiseAnd):
+            return index.a % (number + 1) if number >= 0 and not number & (number + 1) else None
+        return index.a * (1 << number) if isinstance(index, tirx.LShift) else index.a // (1 << number)
+    return None

@@ -1,0 +1,257 @@
+"""From a function's one expression to a `Gemm`, and to the function's own buffers as its operands."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from ...errors import InvalidArgumentError
+from ...nvgpu.packing import wide_type
+from ...nvgpu.statements import Expr, cast
+from ...schedules import Epilogue, Gemm, Input
+from ...schedules.formats import FLOAT8, SCALINGS
+from ...schedules.problem import INT8
+from .axes import Run, assign_roles, merge
+from .dataflow import Definition, read_function
+from .indices import ONE, Atom, NoMatch, Poly, Space, digits, dtype_of
+from .placement import Placed, Placer, View
+from .products import Factor, Product
+from .tail import Tail
+
+TF32 = "tirx_cuda.tf32"
+FAST_ACCUMULATE = "tirx_cuda.fast_accumulate"
+_MAX_INT8_DEPTH = (1 << 31) // 255**2
+
+Pairs = list[tuple[Factor, Factor]]
+"""The A and the B of each sum."""
+
+
+@dataclass(frozen=True)
+class Match:
+    problem: Gemm
+    extents: dict[str, Expr]
+    operands: dict[str, View | Expr]  # by the problem's names; an expression is passed by value
+    host_loops: tuple[tuple[Any, Expr], ...]  # variables and extents
+
+
+def match(func: Any) -> Match:
+    """Raises `NoMatch`, with the reason."""
+    space, output = read_function(func)
+    tail = Tail(space, output.value)
+    if any(load.source.same_as(output.buffer) for product in tail.products for load in product.loads):
+        raise NoMatch(f"{output.buffer.name} is both a factor and the output")
+    out = output.buffer[output.indices]
+    plain = [out, *tail.loads, *(matrix.load for product in tail.products for matrix in product.matrices)]
+    while space.split_one(map(space.offset_of, plain), space.offset_of(out).axes):
+        pass
+    failures = []
+    for pairs in _orientations(space, out, tail.products):
+        try:
+            return _Binder(space, output, tail, pairs).bind(func.attrs)
+        except (NoMatch, InvalidArgumentError) as error:
+            failures.append(str(error).removesuffix("."))
+    raise NoMatch(failures[0] if failures else "its two sums have no matrix in common")
+
+
+def _orientations(space: Space, out: Any, products: list[Product]) -> list[Pairs]:
+    """Each way to call one matrix of each product A. First come those in which the output's rows run along N."""
+    found: list[Pairs] = []
+    for a, b in (products[0].matrices, products[0].matrices[::-1]):
+        if len(products) == 1:
+            found.append([(a, b)])
+        else:
+            orders = (products[1].matrices, products[1].matrices[::-1])
+            found += [[(a, b), (same, other)] for same, other in orders if same.load.source.same_as(a.load.source)]
+    offset = space.offset_of(out, compact=not any(space.poly(each) == 1 for each in out.source.strides))
+    innermost = {axis for axis in offset.axes if offset.stride(axis) == 1}
+
+    def demerit(pairs: Pairs) -> tuple[bool, bool]:
+        return pairs[0][0].dtype == "int4", bool(innermost & space.offset_of(pairs[0][0].load).axes)
+
+    return sorted(found, key=demerit)
+
+
+def _read_mask(space: Space, guards: Sequence[Expr]) -> tuple[Poly, Any] | None:
+    """The two sides of `row < sizes[group]`."""
+    if not guards:
+        return None
+    if len(guards) == 1 and isinstance(guard := guards[0], tirx.LT | tirx.GT):
+        row, size = (guard.a, guard.b) if isinstance(guard, tirx.LT) else (guard.b, guard.a)
+        size = size.value if isinstance(size, tirx.Cast) and dtype_of(size) == "int64" else size
+        if isinstance(size, tvm.ir.TensorLoad) and dtype_of(size) == "int32":
+            return space.poly(row), size
+    raise NoMatch(f"it writes only where {' and '.join(map(str, guards))}")
+
+
+def _require_whole(space: Space, loads: list[Any]) -> None:
+    """Each element is read, by one load or by two that share a buffer. A part of a matrix is taken for a slip."""
+    offset, *second = sorted((space.offset_of(load, compact=True) for load in loads), key=lambda each: bool(each.base))
+    found = digits(offset + second[0].base * Atom(extent=Poly.of(2)) if second else offset)
+    if found is None or found[1] != space.size(loads[0].source.shape):
+        raise NoMatch(f"{loads[0]} does not read the whole of {loads[0].source.name}, each element in one place")
+
+
+def _depth(space: Space, product: Product, a: Factor) -> Run:
+    """K, with its axes in the order that they have in A."""
+    offset = space.offset_of(a.load)
+    runs = merge(product.axes, [offset if a.shift is None else offset * a.load.ty.dtype.bits + space.poly(a.shift)])
+    if len(runs) != 1:
+        raise NoMatch(f"it sums over axes that are not adjacent in {a.load.source.name}")
+    return runs[0]
+
+
+def _scale_kinds(dtype: str, fields: Mapping[str, Any]) -> list[tuple[str, int, int]]:
+    """What a scale of that type can be: its name in `Gemm`, and the rows and the depth that one covers."""
+    if scalings := [(name, 1, scaling.block) for name, scaling in SCALINGS.items() if scaling.dtype == dtype]:
+        return scalings
+    groups = (32, 64, 128, 256) if fields["b_dtype"] == "int4" else (128,)
+    return [("128x128", 128, 128)] * (fields["dtype"] in FLOAT8) + [(f"1x{depth}", 1, depth) for depth in groups]
+
+
+class _Binder:
+    """One orientation of the operands."""
+
+    def __init__(self, space: Space, output: Definition, tail: Tail, pairs: Pairs) -> None:
+        self._space, self._tail, self._pairs = space, tail, pairs
+        self._out, self._mask = output.buffer[output.indices], _read_mask(space, output.guards)
+        loads = [self._out, pairs[0][0].load, pairs[0][1].load, *tail.loads, *(self._mask or ())[1:]]
+        loads += [load for product in tail.products for load in product.loads]
+        out, a, b, *others = map(space.offset_of, loads)
+        self._roles = assign_roles(out, a, b, [*others, *(self._mask or ())[:1]])
+        self._depths = [_depth(space, product, a) for product, (a, _) in zip(tail.products, pairs, strict=True)]
+        self._placer = Placer(space, self._roles, self._depths[0].extent, [load.source for load in loads])
+        self._placed: dict[str, Placed] = {}
+        self._scale_dtypes: dict[str, str] = {}
+
+    def bind(self, attrs: Mapping[str, Any]) -> Match:
+        fields, extents = self._bind_matrices(), self._placer.extents
+        fields |= self._bind_scales(fields) | self._bind_mask()
+        dtype, depth = fields["dtype"], extents["k"].value
+        if dtype == fields["b_dtype"] == "float32" and not attrs.get(TF32, False):
+            raise NoMatch(f'tensor cores would round its float32 to tf32. Set the attribute "{TF32}" to allow that')
+        wraps = all(product.wraps for product in self._tail.products)
+        if dtype in INT8 and not wraps and (depth is None or depth > _MAX_INT8_DEPTH):
+            raise NoMatch(f"its sum could overflow int32, as K may be above {_MAX_INT8_DEPTH}. Write the sum in int32")
+        epilogue, numbers = self._bind_tail("int32" if dtype in INT8 else "float32")
+        problem = Gemm(
+            m=extents["m"].value,
+            n=extents["n"].value,
+            k=depth,
+            batch=extents["b"].value if self._roles.batch.axes else None,
+            strided=bool(self._placer.free_strides),
+            tf32=dtype == "float32",
+            epilogue=epilogue,
+            **fields,
+        )
+        if attrs.get(FAST_ACCUMULATE, False) and dtype in FLOAT8 and not problem.scale_depth:
+            problem = replace(problem, fast_accumulate=True)
+        self._check_scales(problem)
+        hosts = zip(self._placer.hosts.values(), self._roles.host, strict=True)
+        return Match(
+            problem,
+            {axis: extent.expr() for axis, extent in extents.items()},
+            {name: self._placer.view(placed) for name, placed in self._placed.items()} | numbers,
+            tuple((var, run.extent.expr()) for var, run in hosts),
+        )
+
+    def _bind_matrices(self) -> dict[str, Any]:
+        (a, b), names, placer = self._pairs[0], ("b", "b2")[: len(self._pairs)], self._placer
+        for name, (left, right), depth in zip(names, self._pairs, self._depths, strict=True):
+            placed = placer.place_matrix(left, "m", depth)
+            same = self._placed.setdefault("a", placed) == placed and depth.extent == placer.extents["k"]
+            if not same or (left.dtype, right.dtype, right.zero_point) != (a.dtype, b.dtype, b.zero_point):
+                raise NoMatch("its two sums differ in more than their weights")
+            self._placed[name] = placer.place_matrix(right, "n", depth)
+        weights, loads = [self._placed[name] for name in names], [right.load for _, right in self._pairs]
+        is_halved = len(loads) == 2 and loads[0].source.same_as(loads[1].source)
+        if bool(weights[0].strides["b"]) != bool(weights[-1].strides["b"]) or (
+            is_halved and weights[0].strides != weights[1].strides
+        ):
+            raise NoMatch("its two weights are not laid out alike")
+        for sharing in ([a.load], *([loads] if is_halved else [[load] for load in loads])):
+            _require_whole(self._space, sharing)
+        self._placed["out"] = placer.place(self._out, "bmn")
+        fields: dict[str, Any] = {"dtype": a.dtype, "b_dtype": b.dtype, "out_dtype": dtype_of(self._out)}
+        fields["a_layout"], fields["a_alignment"] = placer.layout([self._placed["a"]], "mk")
+        fields["b_layout"], fields["b_alignment"] = placer.layout(weights, "nk")
+        fields["out_alignment"] = placer.layout([self._placed["out"]], "mn", may_turn=False)[1]
+        return fields | ({"b_zero_point": b.zero_point} if b.dtype == "int4" else {})
+
+    def _readings(self, scale: Factor, depth: Run, fields: Mapping[str, Any]) -> Iterator[tuple[str, str, Placed]]:
+        """Whose scale it can be, and of what kind."""
+        for side, axis in (("b", "n"), ("a", "m")):
+            axes = f"{'b' * ('b' in fields[f'{side}_layout'])}{axis}k"
+            for kind, rows, length in _scale_kinds(scale.dtype, fields):
+                try:
+                    if side == "b" or rows == 1:
+                        yield side, kind, self._placer.place(scale.load, axes, depth, {axis: rows, "k": length})
+                except NoMatch:
+                    continue
+
+    def _bind_scales(self, fields: Mapping[str, Any]) -> dict[str, str]:
+        found = []
+        for weight, product, depth in zip(("b", "b2"), self._tail.products, self._depths, strict=False):
+            kinds: dict[str, str] = {}
+            readings = [(scale, list(self._readings(scale, depth, fields))) for scale in product.scales]
+            for scale, options in sorted(readings, key=lambda entry: len(entry[1])):
+                side, kind, placed = next((each for each in options if f"{each[0]}_scale" not in kinds), ("", "", None))
+                name = "a_scale" if side == "a" else f"{weight}_scale"
+                if placed is None or self._placed.setdefault(name, placed) != placed:
+                    raise NoMatch(f"the factor {scale.load} varies along K, but in no blocks that the templates have")
+                kinds |= {f"{side}_scale": kind} | ({f"{side}_scale_layout": "plain"} if kind in SCALINGS else {})
+                self._scale_dtypes[name] = scale.dtype
+            found.append(kinds)
+        if found[0] != found[-1]:
+            raise NoMatch("its two sums differ in their scales")
+        return found[0]
+
+    def _check_scales(self, problem: Gemm) -> None:
+        for operand in problem.operands:
+            if dtype := self._scale_dtypes.get(operand.name):
+                placed = self._placed[operand.name]
+                if dtype != operand.dtype:
+                    raise NoMatch(f"the scales {placed.buffer.name} are {dtype}, but they must be {operand.dtype}")
+                if self._placer.alignment(placed, "k", Poly.of(operand.alignment)) < operand.alignment:
+                    raise NoMatch(f"the scales {placed.buffer.name} are not stored in aligned rows along K")
+
+    def _bind_mask(self) -> dict[str, Any]:
+        if self._mask is None:
+            return {}
+        if self._mask[0] != self._roles.m.index:
+            raise NoMatch(f"what it compares with {self._mask[1]} is not the row")
+        self._placed["group_sizes"] = self._placer.place(self._mask[1], "b")
+        return {"grouping": "masked"}
+
+    def _bind_input(self, name: str, load: Any) -> Input:
+        space = self._space
+        # The kernel loads it wherever the output is, also where the function would have looked away.
+        if not space.offset_of(load, compact=True).is_within(space.size(load.source.shape)):
+            raise NoMatch(f"{load} may be out of bounds")
+        placed = self._placed[name] = self._placer.place(load, "bmn")
+        axes = "".join(axis for axis in "bmn" if placed.strides[axis])
+        if load.source.same_as(self._out.source):
+            if space.offset_of(load) != space.offset_of(self._out):
+                raise NoMatch(f"an element of {load.source.name} is made from another one")
+            self._placed[name], axes = self._placed["out"], "bmn" if self._roles.batch.axes else "mn"
+        return Input(dtype_of(load), axes, self._placer.alignment(self._placed[name], "n") if "n" in axes else 16)
+
+    def _bind_tail(self, sum_dtype: str) -> tuple[Epilogue | None, dict[str, Expr]]:
+        """The epilogue, and the values of its inputs that are numbers."""
+        inputs = {f"input{at}": self._bind_input(f"input{at}", load) for at, load in enumerate(self._tail.loads)}
+        runs, hosts = [*self._roles.by_name.values(), *self._roles.host], list(self._placer.hosts.values())
+        numbers, loops = self._tail.variables()
+        if loops:  # they are worked out from the batch, the row and the column, which takes the inner extents
+            polys = [*map(self._space.poly, loops), *(axis.extent or ONE for run in runs for axis in run.axes[:-1])]
+            numbers = list(dict.fromkeys([*numbers, *(var for poly in polys for var in poly.sizes), *hosts]))
+        values = {f"number{at}": cast(var, wide_type(dtype_of(var))) for at, var in enumerate(numbers)}
+        inputs |= {name: Input(dtype_of(value), None) for name, value in values.items()}
+
+        def position(axis: Atom, indices: Sequence[Expr], leaf: Any) -> Expr:
+            indices = [*indices, *(leaf(Atom(var)) for var in hosts)]
+            run, index = next((run, index) for run, index in zip(runs, indices, strict=True) if axis in run.axes)
+            index = index // run.index.stride(axis).expr("int32", leaf)
+            return index if axis is run.axes[-1] else index % (axis.extent or ONE).expr("int32", leaf)
+
+        return self._tail.epilogue(inputs, numbers, position, sum_dtype), values

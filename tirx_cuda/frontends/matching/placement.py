@@ -1,0 +1,104 @@
+"""Where a function keeps each operand: its base, its strides along the problem's axes, and their alignment."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from ...nvgpu.statements import Expr, cast
+from ...schedules.formats import SUB_BYTE, packing
+from .axes import Roles, Run, strides_along
+from .indices import ONE, NoMatch, Poly, Space, dtype_of
+from .products import Factor
+
+
+@dataclass(frozen=True)
+class View:
+    """An operand inside a buffer. Strides count the operand's elements."""
+
+    buffer: Any
+    offset_bytes: Expr  # it may use the host's loops
+    strides: dict[str, Expr]
+
+
+@dataclass(frozen=True)
+class Placed:
+    buffer: Any
+    base: Poly
+    strides: dict[str, Poly]  # along the problem's axes, and the host's loops by number
+    size: int  # of what base and strides count, in bytes
+    is_packed: bool = False
+
+
+class Placer:
+    def __init__(self, space: Space, roles: Roles, depth: Poly, buffers: Sequence[Any]) -> None:
+        self._space, self._roles = space, roles
+        self.extents = {name: run.extent for name, run in roles.by_name.items()} | {"k": depth}
+        self.hosts = {str(number): tirx.Var("outer", "int64") for number in range(len(roles.host))}
+        strides = {atom for buffer in buffers for stride in buffer.strides for atom in space.poly(stride).atoms}
+        sizes = {atom for buffer in buffers for size in buffer.shape for atom in space.poly(size).atoms}
+        self.free_strides = [Poly.of(atom) for atom in strides - sizes]
+
+    def place(self, load: Any, axes: str, depth: Run | None = None, blocks: Mapping[str, int] | None = None) -> Placed:
+        """`blocks` says how much of an axis one element covers."""
+        runs = self._roles.by_name | {"k": depth or Run()}
+        indices = {axis: self._space.quotient(runs[axis].index, Poly.of((blocks or {}).get(axis, 1))) for axis in axes}
+        indices |= {name: run.index for name, run in zip(self.hosts, self._roles.host, strict=True)}
+        offset = self._space.offset_of(load)
+        if (strides := strides_along(offset, indices)) is None:
+            raise NoMatch(f"{load} does not step evenly through the batch, the rows and the columns")
+        return Placed(load.source, offset.base, strides, load.ty.dtype.itemsize)
+
+    def place_matrix(self, matrix: Factor, axis: str, depth: Run) -> Placed:
+        """Values narrower than a byte are counted in bytes."""
+        if matrix.shift is not None:
+            per_word = matrix.load.ty.dtype.bits // 4
+            placed = self.place(matrix.load, f"b{axis}k", depth, {"k": per_word})
+            within = depth.index - self._space.quotient(depth.index, Poly.of(per_word)) * per_word
+            is_in_order = self._space.poly(matrix.shift) == within * 4
+            count, size = 1, placed.size
+        else:
+            placed, is_in_order = self.place(matrix.load, f"b{axis}k", depth), True
+            if dtype_of(matrix.load) not in SUB_BYTE:
+                return placed
+            count, size = packing(dtype_of(matrix.load))
+        steps = {name: step.divide(Poly.of(count)) for name, step in (placed.strides | {"k": placed.base}).items()}
+        if not is_in_order or placed.strides["k"] != 1 or any(left for _, left in steps.values()):
+            raise NoMatch(f"{placed.buffer.name} is not packed along K, low bits first, in rows of whole bytes")
+        in_bytes = {name: step * size for name, (step, _) in steps.items()}
+        return Placed(placed.buffer, in_bytes["k"], in_bytes | {"k": ONE}, 1, is_packed=True)
+
+    def layout(self, operands: Sequence[Placed], order: str, *, may_turn: bool = True) -> tuple[str, int]:
+        """The operands' axes in the order of storage, and their alignment. Strides of unit axes are filled in."""
+        if may_turn and all(each.strides[order[0]] == 1 and not each.is_packed for each in operands):
+            order = order[::-1]
+        order = "b" * any(each.strides["b"] for each in operands) + order
+        for each in operands:
+            step = ONE
+            for axis in reversed(order):
+                if self.extents[axis] == 1:
+                    each.strides[axis] = step
+                step = each.strides[axis] * self.extents[axis]
+        return order, math.gcd(*(self.alignment(each, order[-1]) for each in operands))
+
+    def alignment(self, placed: Placed, innermost: str, length: Poly | None = None) -> int:
+        """As `Gemm` means it: of the address, and of the strides as far as the `length` of a row allows."""
+        if placed.strides[innermost] != 1:
+            return 1
+        steps = [placed.base, *(stride for axis, stride in placed.strides.items() if axis != innermost)]
+        if isinstance(start := placed.buffer.elem_offset, tirx.IntImm):
+            steps.append(Poly.of(int(start.value)))
+        # Free strides are checked at the call. Without them, the templates heed the length of a row themselves.
+        for granted in self.free_strides or [length or self.extents[innermost]]:
+            if granted.value is None or not any(step.divide(granted)[1] for step in steps):
+                steps = [step.divide(granted)[1] for step in steps]
+        factor = math.gcd(*(factor for step in steps for factor in step.terms.values()))
+        return math.gcd(16, placed.buffer.data_alignment, factor * placed.size)
+
+    def view(self, placed: Placed) -> View:
+        offset = placed.base.expr() + sum(var * placed.strides[name].expr() for name, var in self.hosts.items())
+        start = cast(placed.buffer.elem_offset, "int64") * placed.buffer.ty.dtype.dtype.bits // 8
+        strides = {axis: stride.expr() for axis, stride in placed.strides.items() if axis not in self.hosts}
+        return View(placed.buffer, start + offset * placed.size, strides)

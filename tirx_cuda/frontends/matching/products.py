@@ -1,0 +1,135 @@
+"""Taking the term of a sum apart: two matrices, their scales along K, and what can be applied after the sum."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import tirx
+
+from ...backend.artifact import is_call_to
+from ...nvgpu.statements import Expr
+from .dataflow import as_sum, find
+from .indices import Atom, NoMatch, Space, dtype_of
+
+PROMOTED = ("float16", "bfloat16", "float32")  # whatever is computed in one of these is computed in float32
+_EXACT_INTEGERS = ("int32", "int64")
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A number that is read from a tensor."""
+
+    load: Any
+    dtype: str  # as `Gemm` names it
+    shift: Expr = None  # of a 4-bit value: where in the loaded word it is
+    zero_point: int = 0
+
+
+@dataclass(frozen=True)
+class Product:
+    """`sum(first * second * scales) * factors / divisors`, as `dtype`."""
+
+    dtype: str
+    axes: frozenset[Atom]
+    matrices: tuple[Factor, ...]
+    scales: tuple[Factor, ...]
+    factors: tuple[Expr, ...]
+    divisors: tuple[Expr, ...]
+    wraps: bool  # it is int32 throughout, so an overflow does what ours does
+
+    @property
+    def loads(self) -> list[Any]:
+        return [factor.load for factor in self.matrices + self.scales]
+
+
+def read_product(space: Space, total: Expr) -> Product:
+    variables: list[Any] = []
+    varying, factors, divisors, dtypes = [], [], [], set()
+
+    def varies(value: Expr) -> bool:
+        inside = find(tvm.ir.Var, value)
+        return any(var.same_as(each) for var in inside for each in variables)
+
+    def visit(value: Expr) -> None:
+        is_exact = dtype_of(value) in PROMOTED + _EXACT_INTEGERS
+        if inner := as_sum(value):
+            if not is_exact:
+                raise NoMatch(f"it sums in {dtype_of(value)}")
+            dtypes.add(dtype_of(value))
+            variables.extend(inner[1])
+            visit(inner[0])
+        elif not varies(value):
+            factors.append(value)
+        elif isinstance(value, tirx.Mul) and is_exact:
+            visit(value.a)
+            visit(value.b)
+        elif isinstance(value, tirx.Div) and dtype_of(value) in PROMOTED and not varies(value.b):
+            visit(value.a)
+            divisors.append(value.b)
+        elif isinstance(value, tirx.Cast) and _is_promotion(dtype_of(value.value), dtype_of(value)):
+            visit(value.value)
+        else:
+            varying.append(value)
+
+    visit(total)
+    axes = frozenset().union(*(space.poly(var).axes for var in variables))
+    matrices, scales = [], []
+    for value in varying:
+        if (factor := _stored(value)) is None:
+            raise NoMatch(f"the factor {_brief(value)} is computed, not read from a tensor")
+        if factor.shift is not None or axes <= set(space.offset_of(factor.load, compact=True).atoms):
+            matrices.append(factor)
+        else:
+            scales.append(factor)
+    if len(matrices) != 2:
+        raise NoMatch(f"{len(matrices)} of its factors run along the whole of K, not 2")
+    return Product(
+        dtype_of(total), axes, tuple(matrices), tuple(scales), tuple(factors), tuple(divisors), dtypes == {"int32"}
+    )
+
+
+def _brief(value: Expr) -> str:
+    text = str(value)
+    return text if len(text) <= 100 else f"{text[:100]}..."
+
+
+def _is_promotion(source: str, target: str) -> bool:
+    """Whether leaving the cast out changes no more than the rounding."""
+    if "int" in source and "int" in target:
+        return bool(np.can_cast(source, target))
+    return target in PROMOTED and source not in ("bool", "float64")
+
+
+def _stored(value: Expr) -> Factor | None:
+    if isinstance(value, tvm.ir.TensorLoad):
+        return Factor(value, dtype_of(value))
+    if not is_call_to(value, "tirx.reinterpret"):
+        return _nibbles(value)
+    bits = _stored(value.args[0])  # small floats often travel as integers
+    is_same_width = bits and value.ty.dtype.bits == (bits.load.ty.dtype.bits if bits.shift is None else 4)
+    is_plain = bits and not bits.zero_point and "int" in dtype_of(value.args[0]) and "float" in dtype_of(value)
+    return replace(bits, dtype=dtype_of(value)) if bits and is_same_width and is_plain else None
+
+
+def _nibbles(value: Expr) -> Factor | None:
+    """`(word >> shift & 15) - zero_point`, with casts anywhere that keep the value."""
+    signed = not dtype_of(value).startswith("uint")
+    if isinstance(value, tirx.Cast):
+        inner = _nibbles(value.value) if dtype_of(value) in PROMOTED or "int" in dtype_of(value) else None
+        return inner if inner and (signed or not inner.zero_point) else None
+    if isinstance(value, tirx.Sub | tirx.Add) and isinstance(value.b, tirx.IntImm | tirx.FloatImm):
+        inner, step = _nibbles(value.a), value.b.value * (1 if isinstance(value, tirx.Sub) else -1)
+        if inner and signed and inner.zero_point + step in range(16):
+            return replace(inner, zero_point=inner.zero_point + int(step))
+    if isinstance(value, tirx.BitwiseAnd | tirx.FloorMod) and isinstance(value.b, tirx.IntImm):
+        shifted = value.a
+        if value.b.value == 15 + isinstance(value, tirx.FloorMod) and isinstance(shifted, tirx.RShift):
+            word = shifted.a
+            while isinstance(word, tirx.Cast) and "int" in dtype_of(word):
+                if word.ty.dtype.bits < word.value.ty.dtype.bits:
+                    return None
+                word = word.value
+            if isinstance(word, tvm.ir.TensorLoad) and "int" in dtype_of(word):
+                return Factor(word, "int4", shifted.b)
+    return None

@@ -1,0 +1,43 @@
+"""Whether a function looks enough like a matmul that its author would want to hear why it got no tensor cores."""
+
+import itertools
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from .dataflow import find
+
+
+def resembles_matmul(func: Any) -> bool:
+    """It accumulates the product of two tensors that share an axis, and do not share another. A window is no matmul."""
+    loops = {each.loop_var for each in find(tirx.For, func.body)}
+    loops |= {each.var for block in find(tvm.s_tir.SBlock, func.body) for each in block.iter_vars}
+    stores = find(tirx.BufferStore, func.body)
+
+    def axes(indices: Any) -> set[Any]:
+        return set(find(tvm.ir.Var, list(indices))) & loops
+
+    for store in stores:
+        loads = find(tvm.ir.TensorLoad, store.value)
+        if not any(load.source.same_as(store.buffer) for load in loads) or not find(tirx.Mul, store.value):
+            continue
+        kept = axes(store.indices)
+        loads = [load for load in loads if not load.source.same_as(store.buffer)]
+        # TVMScript keeps a named value in a buffer of its own.
+        named = {load.source for load in loads if not axes(load.indices)}
+        loads += find(tvm.ir.TensorLoad, [each.value for each in stores if each.buffer in named])
+        if any(_slides(index, kept, axes([index]) - kept) for load in loads for index in load.indices):
+            continue
+        for first, second in itertools.combinations([axes(load.indices) for load in loads], 2):
+            if first & second - kept and first != second:
+                return True
+    return False
+
+
+def _slides(index: Any, kept: set[Any], summed: set[Any]) -> bool:
+    """Whether an index adds a summed axis to a kept one that moves by a few, as a convolution's does."""
+    if not summed or not kept:
+        return False
+    steps = tvm.sym.detect_linear_equation(index, list(kept))[:-1]
+    return any(isinstance(step, tirx.IntImm) and 0 < step.value <= 4 for step in steps)

@@ -1,0 +1,108 @@
+"""What a function does to its sums, as an `Epilogue`."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from ...nvgpu.packing import NARROW_FLOATS
+from ...nvgpu.statements import Expr, cast
+from ...schedules import Epilogue, Input
+from ...schedules.expressions import retype_floats
+from .dataflow import as_sum, find, substitute
+from .indices import Atom, NoMatch, Space, dtype_of
+from .products import PROMOTED, Product, read_product
+
+_ABOUT_BITS = ("reinterpret", "nextafter", "call_pure_extern")
+
+
+class Tail:
+    """An output's value, with a variable in place of each different sum and each different load outside the sums."""
+
+    def __init__(self, space: Space, value: Expr) -> None:
+        self._space = space
+        self._sums: dict[Any, tuple[Any, Product]] = {}
+        self._loads: dict[Any, tuple[Any, Any]] = {}
+        self._value = self._abstract(value)
+        if len(self._sums) not in (1, 2):
+            raise NoMatch(f"each output is made of {len(self._sums)} sums, not of one or a gated pair")
+        for call in find(tvm.ir.Call, self._value):
+            _check_call(call)
+
+    @property
+    def products(self) -> list[Product]:
+        return [product for _, product in self._sums.values()]
+
+    @property
+    def loads(self) -> list[Any]:
+        return [load for _, load in self._loads.values()]
+
+    def variables(self) -> tuple[list[Any], list[Any]]:
+        """The sizes and scalar parameters that it uses as numbers, and the loops."""
+        own = [var for var, _ in (*self._sums.values(), *self._loads.values())]
+        used = tirx.analysis.undefined_vars(self._value, own)
+        loops = [var for var in used if self._space.knows(var) and self._space.poly(var).axes]
+        return [var for var in used if var not in set(loops)], loops
+
+    def _key(self, load: Any) -> Any:
+        return load.source, self._space.offset_of(load, compact=True)
+
+    def _abstract(self, value: Expr) -> Expr:
+        def visit(node: Any) -> Expr:
+            if isinstance(node, tvm.ir.TensorLoad):
+                return self._loads.setdefault(self._key(node), (tirx.Var("input", dtype_of(node)), node))[0]
+            return self._abstract_sum(read_product(self._space, node)) if as_sum(node) else node
+
+        return tvm_ffi.structural_map(value, ((tvm.ir.TensorLoad, tvm.ir.Call), visit), order="pre")
+
+    def _abstract_sum(self, product: Product) -> Expr:
+        key = (
+            *((self._key(each.load), each.dtype, each.zero_point) for each in product.matrices + product.scales),
+            *(self._space.poly(each.shift) for each in product.matrices if each.shift is not None),
+            product.dtype,
+        )
+        value = self._sums.setdefault(key, (tirx.Var("sum", product.dtype), product))[0]
+        wide = "float32" if product.dtype in PROMOTED else product.dtype
+        for combine, operands in ((operator.mul, product.factors), (operator.truediv, product.divisors)):
+            value = functools.reduce(combine, (cast(self._abstract(each), wide) for each in operands), value)
+        return cast(value, product.dtype)
+
+    def epilogue(
+        self, inputs: Mapping[str, Input], numbers: list[Any], position: Callable[..., Expr], sum_dtype: str
+    ) -> Epilogue | None:
+        """`inputs` describes the loads and then the `numbers`. `position` gives an axis from the problem's indices."""
+        value, sums = self._value, [var for var, _ in self._sums.values()]
+        while isinstance(value, tirx.Cast) and dtype_of(value) in PROMOTED and dtype_of(value.value) in PROMOTED:
+            value = value.value
+        if isinstance(value, tirx.Cast) and dtype_of(value) in NARROW_FLOATS:  # the store does that
+            value = cast(value.value, "float32")
+        bare = value.value if isinstance(value, tirx.Cast) and dtype_of(value) in PROMOTED else value
+        if bare.same_as(sums[0]) and (sum_dtype == "float32" or dtype_of(value) == "int32"):
+            return None
+        loops = self.variables()[1]
+        named = [*sums, *(var for var, _ in self._loads.values()), *numbers]
+
+        def function(*arguments: Expr) -> Expr:
+            values = dict(zip(named, arguments, strict=False))
+
+            def leaf(atom: Atom) -> Expr:
+                return values[atom.var] if atom.var in values else position(atom, arguments[len(named) :], leaf)
+
+            values |= {var: self._space.poly(var).expr(dtype_of(var), leaf) for var in loops}
+            return retype_floats(substitute(value, values), "float32")
+
+        return Epilogue(function, inputs, gated=len(sums) == 2, indexed=bool(loops), sum_dtype=sum_dtype)
+
+
+def _check_call(call: Any) -> None:
+    pure = (tirx.CallEffectKind.ExprAnnotation.value, tirx.CallEffectKind.Pure.value)
+    if not isinstance(call.op, tvm.ir.Op) or call.op.get_attr("TCallEffectKind") not in pure:
+        raise NoMatch(f"its tail calls {call.op}, which may have effects")
+    name = call.op.name.partition(".")[2]
+    dtypes = {dtype_of(each) for each in (call, *call.args) if tvm.ir.is_prim_expr(each)}
+    if (name in _ABOUT_BITS or "." in name) and dtypes & {"float16", "bfloat16"}:
+        raise NoMatch(f"its tail applies {name} to a 16-bit float, but tails are computed in float32")

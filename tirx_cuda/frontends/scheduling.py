@@ -1,0 +1,124 @@
+"""What becomes of one function. `tvm.build`, `compile` and Relax all come through here."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+from tvm.tirx.script import builder as T
+
+from ..backend.targets import Chip, chip_of
+from ..errors import FallbackWarning, InvalidArgumentError
+from ..nvgpu.statements import cast
+from ..schedules import Gemm, PortableConfig
+from ..schedules.arguments import Arguments, Tensor
+from ..schedules.host import Plan, build_function, pointer_to
+from ..tuning import planning
+from .fallback import runs_on_host, schedule_by_dlight
+from .matching import Match, NoMatch, match, resembles_matmul
+from .matching.dataflow import substitute
+from .matching.placement import View
+
+SCHEDULED = "tirx.is_scheduled"
+# They describe the body that is replaced. Whether tensors overlap is checked at the call, so noalias must not fold it.
+_STALE_ATTRS = ("s_tir", "op_pattern", "tirx.noalias", "tirx.kernel_launch_params")
+
+
+def why_slow(problem: Gemm, plan: Plan, chip: Chip) -> str | None:
+    """Why the chip's fastest instruction goes unused, if it does."""
+    is_slow = any(isinstance(each, PortableConfig) for _, each in plan.ranges) and problem.k != 0
+    return "; ".join(planning.objections(problem, chip)) if is_slow and (chip.has_wgmma or chip.has_tcgen05) else None
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A template takes the function, or `reason` says why none does. With both, it says why the template is slow."""
+
+    func: Any
+    name: str
+    target: Any
+    match: Match | None = None
+    plan: Plan | None = None
+    reason: str | None = None
+
+    @property
+    def choices(self) -> list[tuple[str, Any]] | None:
+        return self.plan.choices(self.match.problem) if self.match and self.plan else None
+
+    def warn(self, stacklevel: int = 2) -> None:
+        if self.reason and self.match:
+            message = f"{self.name} runs on mma.sync, which is slower: {self.reason}."
+        elif self.reason and resembles_matmul(self.func):
+            message = f"{self.name} looks like a matmul, but is left to TVM's own rules: {self.reason}."
+        else:
+            return
+        warnings.warn(message, FallbackWarning, stacklevel=stacklevel + 1)
+
+    def scheduled(self) -> Any:
+        if self.match and self.plan:
+            return _rebuild(self.func, self.name, self.match, self.plan, chip_of(self.target)).with_attr(
+                SCHEDULED, True
+            )
+        if self.reason:
+            return schedule_by_dlight(self.func, self.name, self.target).with_attr(SCHEDULED, True)
+        return self.func
+
+
+def decide(func: Any, name: str, target: Any, config: Any = None) -> Decision:
+    """A function that has its kernels already is left as it is."""
+    reason = None
+    if runs_on_host(func):
+        chip = chip_of(target)
+        try:
+            found = match(func)
+            plan = planning.plan(found.problem, chip, config)
+        except NoMatch as error:
+            reason = str(error)
+        except InvalidArgumentError as error:
+            if config is not None:
+                raise
+            reason = str(error).removesuffix(".")
+        else:
+            slow = why_slow(found.problem, plan, chip) if config is None else None
+            return Decision(func, name, target, found, plan, slow)
+    if config is not None:
+        raise InvalidArgumentError(
+            f"config is for a plain matmul, and {name} is none: {reason or 'it has a schedule'}."
+        )
+    return Decision(func, name, target, reason=reason)
+
+
+def _redeclare(parameter: Any) -> Any:
+    """With no promise of alignment, from which LLVM would conclude that our check of it cannot fail."""
+    if not tirx.is_buffer_var(parameter):
+        return T.arg(parameter.name, parameter)
+    buffer = T.buffer(
+        list(parameter.shape),
+        str(parameter.dtype),
+        strides=list(parameter.strides) or None,
+        elem_offset=parameter.elem_offset,
+        offset_factor=parameter.offset_factor,
+        align=1,
+        layout=None,
+    )
+    return T.arg(parameter.name, buffer)
+
+
+def _rebuild(func: Any, name: str, found: Match, plan: Plan, chip: Chip) -> Any:
+    def declare() -> Iterator[Arguments]:
+        parameters = {parameter: _redeclare(parameter) for parameter in func.params}
+        with ExitStack() as loops:
+            turns = {var: loops.enter_context(T.serial(cast(extent, "int64"))) for var, extent in found.host_loops}
+            tensors = {}
+            for operand, source in found.operands.items():
+                if isinstance(source, View):
+                    pointer = pointer_to(operand, parameters[source.buffer], substitute(source.offset_bytes, turns))
+                    tensors[operand] = Tensor(pointer, source.strides)
+                else:
+                    tensors[operand] = Tensor(substitute(source, turns))
+            yield Arguments(found.problem, found.extents, tensors)
+
+    rebuilt = build_function(name, found.problem, plan, chip, declare).without_attr("global_symbol")
+    return rebuilt.with_attr({key: value for key, value in func.attrs.items() if key not in _STALE_ATTRS})
