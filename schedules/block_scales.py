@@ -1,56 +1,76 @@
 """Scales that change along K. Each thread reads its own from global memory, where L1 keeps them for several steps."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 from ..nvgpu import Fragment
 from ..nvgpu.packing import load_global
-from ..nvgpu.statements import Expr, all_of, assign, unrolled
+from ..nvgpu.statements import Expr, all_of, assign, nvvm, unrolled, variable
 from .arguments import Arguments
 from .order import Place
 from .problem import Operand
 from .stages import own_axis
 
 
-@dataclass(frozen=True)
 class BlockScales:
-    """Those of a product whose rows are `left`'s and whose columns are `right`'s, from `place` on."""
+    """Those of a fragment of `total`, whose rows are `left`'s and whose columns are `right`'s, from `place` on.
 
-    arguments: Arguments
-    place: Place
-    left: Operand
-    right: Operand
+    They are loaded a step ahead. `runs` are the offsets along K, within a step, at which they can change.
+    """
 
-    def load(self, total: Fragment, block: int, first_column: int, k: Expr) -> Callable[[Fragment], None]:
-        """Start to load the scales of one part of `total`. The result adds that part's sums to it, scaled."""
-        right = self._scale(self.right)
-        per_column = right is not None and right.block(own_axis(self.right)) == 1
-        shared = None if per_column else self._load(self.right, first_column, k)
-        of_rows = [self._load(self.left, total.row(block, half), k) for half in range(2)]
+    def __init__(
+        self,
+        arguments: Arguments,
+        place: Place,
+        left: Operand,
+        right: Operand,
+        total: Fragment,
+        runs: range,
+        piece: int,
+    ) -> None:
+        self._arguments, self._place, self._right, self._total = arguments, place, right, total
+        scale = self._scale(right)
+        self._per_column = scale is not None and scale.block(own_axis(right)) == 1  # too many to hold
+        self._sources: dict[tuple[int, ...], tuple[Operand, Expr, int]] = {}
+        for k in runs:
+            if self._scale(left):
+                self._sources |= {
+                    (k, block, half): (left, total.row(block, half), k)
+                    for block in range(total.blocks)
+                    for half in range(2)
+                }
+            if scale and not self._per_column:
+                self._sources |= {(k, column): (right, column, k) for column in range(0, total.columns, piece)}
+        self._next = {key: variable(0.0, "scale", "float32") for key in self._sources}
 
-        def add(sums: Fragment) -> None:
-            factors = [_product(of_row, shared) for of_row in of_rows]
-            for group in unrolled(sums.groups):
-                for at in range(2):
-                    own = self._load(self.right, first_column + sums.column(group) + at, k) if per_column else None
-                    for half in range(2):
-                        target = total[block, first_column // 8 + group, half, at]
-                        assign(target, target + _product(sums[0, group, half, at], _product(factors[half], own)))
+    def fetch(self, k: Expr) -> None:
+        """Start to load those of the step at `k`."""
+        for key, (operand, offset, run) in self._sources.items():
+            assign(self._next[key], self._load(operand, offset, k + run))
 
-        return add
+    def factors(self, run: int, block: int, column: int) -> list[Expr]:
+        """For the two halves of a block's rows, from what was fetched last. They are None where there is no scale."""
+        products = [_product(self._next.get((run, block, half)), self._next.get((run, column))) for half in range(2)]
+        return [product if product is None else variable(product, "factor") for product in products]
+
+    def add(self, sums: Fragment, factors: list[Expr], k: Expr, block: int, column: int) -> None:
+        """Add one part's sums to the total, scaled."""
+        for group in unrolled(sums.groups):
+            for at in range(2):
+                own = self._load(self._right, column + sums.column(group) + at, k) if self._per_column else None
+                for half in range(2):
+                    target = self._total[block, column // 8 + group, half, at]
+                    assign(target, target + _product(sums[0, group, half, at], _product(factors[half], own)))
+                    nvvm.pin([target])
 
     def _scale(self, operand: Operand) -> Operand | None:
-        scale = self.arguments.problem.scale_of(operand)
+        scale = self._arguments.problem.scale_of(operand)
         return scale if scale and scale.blocks else None
 
     def _load(self, operand: Operand, offset: Expr, k: Expr) -> Expr:
-        """None where the operand has no such scales. Those of the padding are zero, since they do not exist."""
-        if (scale := self._scale(operand)) is None:
-            return None
-        axis, place = own_axis(operand), self.place
+        """Those of the padding do not exist, and count as zero."""
+        scale, axis, place = self._scale(operand), own_axis(operand), self._place
+        assert scale
         indices = {axis: (place.start(axis) + offset) // scale.block(axis), "k": k // scale.block("k")}
-        inside = all_of(place.has(axis, offset), k < self.arguments.extents["k"])
-        (value,) = load_global(self.arguments.address(scale, b=place.batch, **indices), 1, scale.dtype, inside)
+        inside = all_of(place.has(axis, offset), k < self._arguments.extents["k"])
+        (value,) = load_global(self._arguments.address(scale, b=place.batch, **indices), 1, scale.dtype, inside)
         return value
 
 

@@ -55,6 +55,7 @@ class Finisher:
                 for at in range(2):
                     products = [each[block, group, half, at] for each in sums]
                     assign(outputs[block, group, half, at], self._value(products, loaded, row, column, at))
+                nvvm.pin([outputs[block, group, half, at] for at in range(2)])
         return outputs
 
     def _load(self, varying: str, row: Expr, column: Expr, count: int) -> Loaded:

@@ -17,7 +17,6 @@ from .stages import BARRIER_BYTES, Stages, default_depth, objections_to_loads, s
 from .wgmma_loop import WarpgroupLoop, objections_to_wgmma, registers_needed
 
 VERSION = 1
-_REGISTERS = {1: (255, 255), 2: (232, 40), 3: (160, 32)}  # of a consumer and of the producer, by consumers
 _PADDING_BYTES = 1024 + 16  # before the output's buffers, and the barriers of the turns
 
 
@@ -49,7 +48,7 @@ def emit(arguments: Arguments, config: HopperConfig, chip: Chip) -> None:
     stages = Stages(cta, arguments, tile, depth, config.stages, readers=readers, cluster=cluster)
     output = Output(cta, arguments, 4 * consumers, config.tile_n, tma=True)
     turns = Turns(cta, consumers) if config.pingpong else None
-    shares = RegisterShares(cta, [_REGISTERS[consumers][0]] * consumers + [_REGISTERS[consumers][1]])
+    shares = RegisterShares(cta, _register_shares(problem, consumers))
     order = TileOrder(arguments, tile, config.band, cluster)
     clusters, first = minimum(order.count, chip.sms // cta.cluster), cta.index // cta.cluster
 
@@ -94,6 +93,11 @@ def rows_per_consumer(config: HopperConfig) -> int:
     return config.tile_m if config.pingpong else config.tile_m // config.consumers
 
 
+def _register_shares(problem: Gemm, consumers: int) -> tuple[int, ...]:
+    """Each consumer's, then the producer's, which needs more to walk groups."""
+    return {1: (255, 255), 2: (232, 232, 40) if problem.grouping else (240, 240, 24), 3: (160, 160, 160, 32)}[consumers]
+
+
 def _shared_bytes(problem: Gemm, tile_m: int, tile_n: int, depth: int, consumers: int) -> tuple[int, int]:
     """What each stage takes, and what the rest does."""
     rest = staging_bytes(problem, 4 * consumers, tile_n, tma=True) + _PADDING_BYTES
@@ -113,7 +117,7 @@ def objections(problem: Gemm, config: HopperConfig, chip: Chip) -> Iterator[str]
     if min(cluster) > 1 or max(cluster) not in (1, 2, 4) or max(cluster) > chip.sms:
         yield f"the cluster is {cluster[0]} x {cluster[1]}, but it must be 1, 2 or 4 CTAs on one axis, with an SM each"
     yield from objections_to_wgmma(
-        problem, rows_per_consumer(config), config.tile_n, depth, _REGISTERS[config.consumers][0]
+        problem, rows_per_consumer(config), config.tile_n, depth, _register_shares(problem, config.consumers)[0]
     )
     if config.consumers == 3 and config.tile_n > 200:
         yield f"tile_n is {config.tile_n}, but ptxas wants a wgmma to fit the 128 registers that 3 consumers start with"
@@ -131,7 +135,7 @@ def candidates(problem: Gemm, chip: Chip) -> Iterator[HopperConfig]:
     widths = range(256, 31, -16) if problem.b_layout.endswith("k") else (256, 192, 128, 64, 32)
     for (tile_m, consumers, pingpong), tile_n in itertools.product(shapes, widths):
         rows = tile_m if pingpong else tile_m // consumers
-        if registers_needed(problem, rows, tile_n) > _REGISTERS[consumers][0]:
+        if registers_needed(problem, rows, tile_n) > _register_shares(problem, consumers)[0]:
             continue
         each, rest = _shared_bytes(problem, tile_m, tile_n, default_depth(problem), consumers)
         stages = max(2, min(8, (chip.shared_bytes - rest) // each))

@@ -1,20 +1,23 @@
 """Hopper's main loops: a warpgroup multiplies its rows of the stages, over all of K."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ..nvgpu import Accumulator, Cta, Fragment, Tile, wait_for_products
 from ..nvgpu.barriers import RingReader
-from ..nvgpu.statements import Expr, registers, serial, variable
+from ..nvgpu.statements import Expr, serial, variable
+from ..nvgpu.warpgroup import zeroed_fragment
 from . import int4
 from .arguments import Arguments
 from .block_scales import BlockScales
+from .fusion import finishing_operands
 from .order import Place
 from .problem import FLOAT8, INT8, Gemm
 from .stages import Feed, Stages, is_k_major, own_axis
 
 _PROMOTION_DEPTH = 128
-_OTHER_REGISTERS = 24  # addresses, counters and the epilogue's values
+_OTHER_REGISTERS = 32  # ptxas starts the sums at R24, and keeps a few above them
 
 
 def is_promoted(problem: Gemm) -> bool:
@@ -30,7 +33,8 @@ def _piece(columns: int) -> int:
 def registers_needed(problem: Gemm, rows: int, columns: int) -> int:
     sums = len(problem.weights) * rows * columns // 128
     partial = _piece(columns) // 2 if is_promoted(problem) else 0
-    return sums + partial + (32 if problem.b_dtype == "int4" else 0) + _OTHER_REGISTERS
+    decoded = 32 if problem.b_dtype == "int4" else 0
+    return sums + max(partial + decoded, 16 if finishing_operands(problem) else 0) + _OTHER_REGISTERS
 
 
 def objections_to_wgmma(
@@ -105,47 +109,36 @@ class WarpgroupLoop:
         return self._pairs[0][1].tile(0).shape[0]
 
     def _promote(self, reader: RingReader, place: Place, first: Expr, steps: Expr) -> list[Fragment]:
-        problem, depth, columns = self.arguments.problem, self.stages.depth, self._columns
-        run, piece = min(depth, problem.scale_depth or _PROMOTION_DEPTH), _piece(columns)
-        totals = [
-            Fragment(
-                registers(self.rows * columns // 128, "float32", "totals"),
-                self.rows // 64,
-                columns,
-                self.cta.lane,
-                self.cta.warp % 4 * 16,
-                64,
-            )
-            for _ in self._pairs
+        problem, depth, piece = self.arguments.problem, self.stages.depth, _piece(self._columns)
+        runs = range(0, depth, problem.scale_depth or _PROMOTION_DEPTH)
+        totals = [zeroed_fragment(self.cta, self.rows, self._columns) for _ in self._pairs]
+        own = place.moved(columns=self.first_row) if self.swap else place.moved(rows=self.first_row)
+        scales = [
+            BlockScales(self.arguments, own, left.operand, right.operand, total, runs, piece)
+            for (left, right), total in zip(self._pairs, totals, strict=True)
         ]
-        own = place.moved(0, self.first_row) if self.swap else place.moved(self.first_row, 0)
-        scales = [BlockScales(self.arguments, own, left.operand, right.operand) for left, right in self._pairs]
-        parts = [
-            (index, k, min(run, depth - k), block, column)
-            for k in range(0, depth, run)
-            for index in range(len(totals))
-            for block in range(self.rows // 64)
-            for column in range(0, columns, piece)
-        ]
-        for total in totals:
-            total.fill(0)
+        parts = list(
+            itertools.product(range(len(totals)), runs, range(self.rows // 64), range(0, self._columns, piece))
+        )
+        for each in scales:
+            each.fetch(first * depth)
         for step in serial(steps):
-            # Before the wait, which then hides their latency.
-            additions = [
-                scales[index].load(totals[index], block, column, (first + step) * depth + k)
-                for index, k, _, block, column in parts
-            ]
+            k = (first + step) * depth
+            factors = [scales[index].factors(*rest) for index, *rest in parts]
+            for each in scales:
+                each.fetch(k + depth)
             reader.wait()
-            for part, add in zip(parts, additions, strict=True):
-                index, k, length, block, column = part
-                left, right = self._pairs[index]
-                partial = Accumulator(self.cta, 64, piece)
-                b = right.tile(reader.stage).rows(column, piece).columns(k, length).T
-                partial.multiply(self._block(left, reader.stage, block, k, length), b, accumulate=False)
+            partial = Accumulator(self.cta, 64, piece)
+            for number, (index, run, block, column) in enumerate(parts):
+                (left, right), length = self._pairs[index], min(runs.step, depth - run)
+                b = right.tile(reader.stage).rows(column, piece).columns(run, length).T
+                # Always false. If ptxas knew, it would start this product early in other registers, and spill.
+                accumulate = number > 0 and self.cta.warp < 0
+                partial.multiply(self._block(left, reader.stage, block, run, length), b, accumulate=accumulate)
                 sums = partial.result()
-                if part is parts[-1]:
+                if number == len(parts) - 1:
                     reader.release()
-                add(sums)
+                scales[index].add(sums, factors[number], k + run, block, column)
             reader.advance()
         return totals
 

@@ -24,6 +24,18 @@ RegisterOperand = Sequence[Sequence[Sequence[Expr]]]
 """Four registers for each block of 64 rows and each step of K, indexed [block][step]."""
 
 
+def _fragment(cta: Cta, rows: int, columns: int, dtype: str) -> Fragment:
+    values = registers(rows * columns // 128, dtype, "sums")
+    return Fragment(values, rows // 64, columns, cta.lane, cta.warp % 4 * 16, 64)
+
+
+def zeroed_fragment(cta: Cta, rows: int, columns: int) -> Fragment:
+    """Registers with an accumulator's layout, for sums that the threads add up themselves."""
+    fragment = _fragment(cta, rows, columns, "float32")
+    fragment.fill(0)
+    return fragment
+
+
 class Accumulator(Piece):
     """A warpgroup's sums of `rows` x `columns`. They can be had only through `result`, which waits for them."""
 
@@ -33,8 +45,7 @@ class Accumulator(Piece):
                 f"The accumulator is {rows} x {columns} of {dtype}, but wgmma needs a multiple of 64 rows, "
                 "a multiple of 8 columns up to 256, and float32 or int32."
             )
-        values = registers(rows * columns // 128, dtype, "sums")
-        self._fragment = Fragment(values, rows // 64, columns, cta.lane, cta.warp % 4 * 16, 64)
+        self._fragment = _fragment(cta, rows, columns, dtype)
 
     def multiply(self, a: Tile | RegisterOperand, b: Tile, *, accumulate: Expr = True) -> None:
         """Start `sums += a @ b`, or `sums = a @ b`, as one group. `b` is [K, N]: pass `tile.T` for one stored [N, K].

@@ -4,7 +4,7 @@ from ..enums.nvvm import GridDepActionKind, SetMaxRegisterAction
 from .archs import family, since, specific
 from .asm import Ptx
 from .op import op
-from .operands import B32, require_between, require_range
+from .operands import B32, Updated, require_between, require_range
 
 
 @op(needs=since(90))
@@ -32,3 +32,9 @@ def nanosleep(nanoseconds: B32) -> Ptx:
 def trap() -> Ptx:
     """Abort the kernel. The host sees a launch failure."""
     return Ptx("trap;")
+
+
+@op(examples=lambda: [{"registers": ["float32"] * 4}])
+def pin(registers: Updated) -> Ptx:
+    """No instruction. The CUDA compiler must have computed them by here, which frees their inputs' registers."""
+    return Ptx("", pins=registers)
