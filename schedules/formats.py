@@ -10,6 +10,8 @@ FLOAT4 = "float4_e2m1fn"
 SUB_BYTE = {"float6_e2m3fn": 6, "float6_e3m2fn": 6, FLOAT4: 4}
 """The bits of each type that is packed into bytes along K, from the lowest bit up."""
 
+PADDED_ALIGNMENT, PADDED_DEPTH = 32, 128  # what the driver asks of the bytes and the K of a type that TMA pads
+
 # The blocked layout cuts the scales into tiles, and stores each as the tensor cores read it.
 TILE_ROWS, TILE_COLUMNS, TILE_BYTES = 128, 4, 512
 SCALE_LAYOUTS = ("blocked", "plain")

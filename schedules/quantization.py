@@ -10,7 +10,17 @@ from numpy.typing import ArrayLike, NDArray
 from ..errors import InvalidArgumentError
 from ..nvgpu.statements import ceil_div
 from .checks import require_choice
-from .formats import FORMATS, SCALE_LAYOUTS, SUB_BYTE, TILE_BYTES, TILE_COLUMNS, TILE_ROWS, Format, packing
+from .formats import (
+    FORMATS,
+    PADDED_ALIGNMENT,
+    SCALE_LAYOUTS,
+    SUB_BYTE,
+    TILE_BYTES,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    Format,
+    packing,
+)
 
 Array = NDArray[Any]
 SOURCE_DTYPES = ("float16", "bfloat16", "float32")
@@ -116,7 +126,7 @@ def _tensor_scale(of_blocks: Array, given: ArrayLike | None) -> Array:
     shape = of_blocks.shape[:-2] or (1,)
     if given is None:
         wanted = of_blocks.max((-2, -1), initial=0) / _LARGEST_NVFP4
-        return np.maximum(wanted, np.finfo(np.float32).tiny).reshape(shape)
+        return np.asarray(np.maximum(wanted, np.finfo(np.float32).tiny)).reshape(shape)
     factor = np.asarray(given)
     if factor.dtype.kind not in "fiu" or (factor.size != 1 and factor.shape != shape):
         raise InvalidArgumentError(f"tensor_scale is {given!r}, but it must be a number, or an array of {shape}.")
@@ -159,7 +169,11 @@ def pack_values(elements: Array) -> Array:
     """NumPy gives a sub-byte element a byte of its own."""
     if elements.dtype.name not in SUB_BYTE:
         return np.ascontiguousarray(elements)
-    return _regroup(elements.view(np.uint8), SUB_BYTE[elements.dtype.name], 8, *packing(elements.dtype.name))
+    packed = _regroup(elements.view(np.uint8), SUB_BYTE[elements.dtype.name], 8, *packing(elements.dtype.name))
+    block = np.empty(packed.size + PADDED_ALIGNMENT, np.uint8)  # so that the simulator can take it as it is
+    aligned = block[-block.ctypes.data % PADDED_ALIGNMENT :][: packed.size].reshape(packed.shape)
+    aligned[...] = packed
+    return aligned
 
 
 def unpack_values(values: Array, dtype: str) -> Array:

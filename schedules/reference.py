@@ -53,7 +53,7 @@ def _make(problem: Gemm, operand: Operand, extents: dict[str, int], random: np.r
     elif operand in (problem.a, *problem.weights) and (element := problem.dtype_of(operand)) in SUB_BYTE:
         shape = (*shape[:-1], extents["k"])
         values = random.integers(-2, 3, shape) if exact else random.standard_normal(shape, np.float32)
-        return _aligned(pack_values(values.astype(element)))
+        return pack_values(values.astype(element))
     elif problem.b_dtype == "int4" and operand in problem.weights:
         values = random.integers(0, 256, shape, np.uint8)
     elif exact or dtype.kind in "iub":
@@ -62,14 +62,6 @@ def _make(problem: Gemm, operand: Operand, extents: dict[str, int], random: np.r
     else:
         values = random.standard_normal(shape, np.float32)
     return values.astype(dtype)[0].item() if operand.axes is None else values.astype(dtype)
-
-
-def _aligned(packed: Array) -> Array:
-    """TMA wants 32 bytes for the types that it pads, and NumPy promises 16."""
-    block = np.empty(packed.size + 32, np.uint8)
-    copy = block[-block.ctypes.data % 32 :][: packed.size].reshape(packed.shape)
-    copy[...] = packed
-    return copy
 
 
 def _spread(operand: Operand, array: Any, axes: str, extents: Mapping[str, int]) -> Array:

@@ -89,7 +89,7 @@ class ScaleFeed:
         piece = min(4, width)
         parts = registers(count // piece, f"uint{8 * piece}", "scales")
         for at in range(0, count, width):
-            inside = all_of(row < extents[self._axis], columns % count == 0 or first + at < columns)
+            inside = all_of(row < extents[self._axis], first + at < columns)
             targets = [parts[(at + each) // piece] for each in range(0, width, piece)]
             nvvm.load_or_zero(targets, self._address_of(batch, row, first + at), inside)
         return [

@@ -83,9 +83,7 @@ class Feed:
         self.operand, self._cta, self._sharers, self._lines = operand, cta, sharers, lines // sharers
         self.tiles = Tiles(cta, stages, (lines, width), operand.dtype)
         atom = atom_bytes(operand.dtype, transposed=not is_k_major(operand))
-        self._map = arguments.tensor_map(
-            cta, operand, (self._lines, width), **({"atom_bytes": atom} if atom > 16 else {})
-        )
+        self._map = arguments.tensor_map(cta, operand, (self._lines, width), atom_bytes=atom)
 
     def tile(self, stage: Expr) -> Tile:
         """As [M or N, K]."""

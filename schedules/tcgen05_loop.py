@@ -1,14 +1,16 @@
 """Blackwell's main loop: one thread loads the stages, one multiplies them, and some warps may gather scales."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ..backend.targets import Chip
 from ..nvgpu import TensorMemory, TensorSums, publish_shared
 from ..nvgpu.barriers import RingReader, RingWriter
 from ..nvgpu.statements import Expr, cast, ceil_div, serial, when
 from .arguments import Arguments
-from .formats import SUB_BYTE, TILE_BYTES, TILE_COLUMNS
+from .formats import PADDED_ALIGNMENT, PADDED_DEPTH, SUB_BYTE, TILE_BYTES, TILE_COLUMNS
 from .order import Place
 from .problem import INT8, Gemm, Operand
 from .scale_feed import ScaleFeed, goes_by_tma, tile_counts
@@ -17,7 +19,8 @@ from .stages import BARRIER_BYTES, Stages, as_loaded, is_k_major, objections_to_
 # The four warps before these have the epilogue, since each can reach only its own quarter of tensor memory.
 LOAD_WARP, MMA_WARP, FIRST_GATHERER = 4, 5, 6
 _GATHERERS = 4  # each waits for the scales of one stage at a time
-_PADDED_ALIGNMENT, _PADDED_DEPTH = 32, 128  # what the driver asks of a type that TMA pads
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,14 @@ class LoopShape:
     pair: bool = False
     swap: bool = False
 
+    def sides(self, of_a: _T, of_b: _T) -> tuple[_T, _T]:
+        """Those of the MMA's left and right."""
+        return (of_b, of_a) if self.swap else (of_a, of_b)
+
     @property
     def columns(self) -> int:
         """Of one MMA."""
-        return self.tile[0 if self.swap else 1]
+        return self.sides(*self.tile)[1]
 
     @property
     def loaded(self) -> tuple[int, int]:
@@ -82,14 +89,14 @@ class LoopShape:
             yield "int4 weights exist only on Hopper. Use float4_e2m1fn with mx scales"
         if problem.scale_depth and not problem.scaling:
             yield "1x128 and 128x128 float32 scales exist only on Hopper. Use mx scales"
-        right = problem.a if self.swap else problem.weights[0]
+        _, right = self.sides(problem.a, problem.weights[0])
         step = max(32 if problem.dtype in INT8 and self.pair else 16, _line_step(right) * (1 + self.pair))
         if self.columns % step or self.columns > 256:
             yield f"{name} is {self.columns}, but this tcgen05.mma takes multiples of {step} up to 256"
         if problem.scaling and self.depth not in (128, 256):
             yield f"tile_k is {self.depth}, but with block scales it must be 128 or 256"
-        if _padded(problem) and (problem.k or 0) % _PADDED_DEPTH:
-            yield f"K is {problem.k}, but 6-bit and mixed-width operands need a multiple of {_PADDED_DEPTH}"
+        if _padded(problem) and (problem.k or 0) % PADDED_DEPTH:
+            yield f"K is {problem.k}, but 6-bit and mixed-width operands need a multiple of {PADDED_DEPTH}"
         if problem.dtype in SUB_BYTE and (problem.k or 0) % 32:
             yield f"K is {problem.k}, but rows of 4-bit values need a multiple of 32"
         yield from objections_to_loads(problem, self.loaded, self.depth)
@@ -105,11 +112,11 @@ def _padded(problem: Gemm) -> list[Operand]:
 
 
 def _require_padded_alignment(arguments: Arguments, operand: Operand) -> None:
-    message = f"The address and the strides of {operand.name} must be multiples of {_PADDED_ALIGNMENT} bytes."
-    arguments.require(cast(arguments.address(operand), "int64") % _PADDED_ALIGNMENT == 0, message)
+    message = f"The address and the strides of {operand.name} must be multiples of {PADDED_ALIGNMENT} bytes."
+    arguments.require(cast(arguments.address(operand), "int64") % PADDED_ALIGNMENT == 0, message)
     for axis in (operand.axes or "")[:-1]:
         stride, is_used = cast(arguments.tensors[operand.name].strides[axis], "int64"), arguments.extents[axis] > 1
-        arguments.require(stride * cast(is_used, "int64") % _PADDED_ALIGNMENT == 0, message)
+        arguments.require(stride * cast(is_used, "int64") % PADDED_ALIGNMENT == 0, message)
 
 
 class TensorLoop:
@@ -158,19 +165,19 @@ class TensorLoop:
             writer.advance()
 
     def multiply(self, reader: RingReader, address: Expr, place: Place, first: Expr, steps: Expr) -> None:
-        order = slice(None, None, -1 if self._shape.swap else 1)
+        problem, sides = self._problem, self._shape.sides
         for step in serial(steps):
             self._memory.wait_for(reader)
             scales = [feed.copy(reader.stage, place) for feed in self._scales]
             for index, (sums, b) in enumerate(zip(self.sums_at(address), self.stages.weights, strict=True)):
-                left, right = (self.stages.a, b)[order]
+                left, right = sides(self.stages.a, b)
                 sums.multiply(
                     left.tile(reader.stage),
                     right.tile(reader.stage).T,
                     accumulate=step > 0,
-                    dtypes=(self._problem.dtype, self._problem.b_dtype)[order],
-                    scales=(scales[0], scales[1 + index])[order] if scales else None,
-                    wanted=lambda k, step=step: self._has_no_padding(first + step, k),
+                    dtypes=sides(problem.dtype, problem.b_dtype),
+                    scales=sides(scales[0], scales[1 + index]) if scales else None,
+                    wanted=functools.partial(self._has_no_padding, first + step),
                 )
             self._memory.signal(self.stages.ring.empty[reader.stage])
             reader.advance()

@@ -42,7 +42,7 @@ def template_of(config: Any) -> Template:
 
 
 def why_not(problem: Gemm, config: Any, chip: Chip) -> str | None:
-    if problem.scaling and template_of(config) not in (blackwell, blackwell_split):
+    if problem.scaling and problem.k and template_of(config) not in (blackwell, blackwell_split):
         return f"{problem.a_scale} scales need tcgen05.mma, which only the templates for b200 and b300 use"
     return next(template_of(config).objections(problem, config, chip), None)
 

@@ -11,20 +11,40 @@ if TYPE_CHECKING:
     from .backend.kernel import Kernel
     from .frontends.compiling import compile
     from .frontends.matmul import matmul
-    from .schedules import Epilogue, Gemm, pack_int4
+    from .frontends.tuning import tune
+    from .schedules import Epilogue, Gemm, Quantized, dequantize, pack_int4, pack_scales, quantize
 
 # `import tvm` imports this package, so its contents wait until they are used.
 _HOMES = {
     "Epilogue": "schedules",
     "Gemm": "schedules",
     "Kernel": "backend.kernel",
+    "Quantized": "schedules",
+    "dequantize": "schedules",
     "pack_int4": "schedules",
+    "pack_scales": "schedules",
+    "quantize": "schedules",
     "compile": "frontends.compiling",
     "matmul": "frontends.matmul",
+    "tune": "frontends.tuning",
 }
-_MODULES = ("enums", "ffi", "nvgpu", "nvvm", "schedules", "sim")
+_MODULES = ("enums", "ffi", "nvgpu", "nvvm", "schedules", "sim", "tuning")
 
-__all__ = ["Epilogue", "Error", "FallbackWarning", "Gemm", "Kernel", "compile", "matmul", "pack_int4"]
+__all__ = [
+    "Epilogue",
+    "Error",
+    "FallbackWarning",
+    "Gemm",
+    "Kernel",
+    "Quantized",
+    "compile",
+    "dequantize",
+    "matmul",
+    "pack_int4",
+    "pack_scales",
+    "quantize",
+    "tune",
+]
 
 
 def __getattr__(name: str) -> Any:

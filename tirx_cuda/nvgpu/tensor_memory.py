@@ -68,11 +68,11 @@ class TensorMemory(Piece):
 
     def _meet(self) -> None:
         _fence_before()
-        if self.pair:
-            self.cta.sync()
-        else:  # not the cluster: a CTA that waited for others while it held the memory could block them
-            nvvm.warp_sync()
-            nvvm.barrier(0)
+        nvvm.warp_sync()
+        nvvm.barrier(0)
+        if self.pair:  # no other cluster meets here: a CTA that waits while it holds the memory can block its peers
+            nvvm.cluster_arrive(relaxed=True, aligned=False)
+            nvvm.cluster_wait(aligned=False)
         _fence_after()
 
 

@@ -1,5 +1,6 @@
 """Swizzled matrices in shared memory."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,6 +12,7 @@ from .cta import Cta
 from .statements import Expr, Piece, cast
 
 
+@functools.cache
 def size_of(dtype: str) -> int:
     return int(tvm.DataType(dtype).itemsize)
 
