@@ -18,6 +18,16 @@ class Signature(NamedTuple):
     launch_tags: list[str]
 
 
+def function_info(name: str, signature: Signature) -> Any:
+    return tvm.ir.make_node(
+        "runtime.FunctionInfo",
+        name=name,
+        arg_types=[tvm.DataType("handle" if dtype == "tensormap" else dtype) for dtype in signature.dtypes],
+        launch_param_tags=signature.launch_tags,
+        arg_extra_tags=[int(dtype == "tensormap") for dtype in signature.dtypes],
+    )
+
+
 class DeviceCode(NamedTuple):
     source: str
     binary: Binary
@@ -40,16 +50,7 @@ class DeviceCode(NamedTuple):
 
     def load(self) -> Any:
         """A runnable module. It needs the driver."""
-        functions = {
-            name: tvm.ir.make_node(
-                "runtime.FunctionInfo",
-                name=name,
-                arg_types=[tvm.DataType("handle" if dtype == "tensormap" else dtype) for dtype in signature.dtypes],
-                launch_param_tags=signature.launch_tags,
-                arg_extra_tags=[int(dtype == "tensormap") for dtype in signature.dtypes],
-            )
-            for name, signature in self.signatures.items()
-        }
+        functions = {name: function_info(name, signature) for name, signature in self.signatures.items()}
         create = tvm.get_global_func("ffi.Module.create.cuda")
         return create(self.binary.cubin, "cubin", functions, {"cuda": self.source, "ptx": self.binary.ptx})
 
@@ -88,4 +89,17 @@ def generate(mod: Any, target: Any) -> DeviceCode:
 def build_runtime_module(mod: Any, target: Any) -> Any:
     """`target.build.cuda` for our targets. With no driver TVM has only a module of source, but that is compiled too."""
     code = generate(mod, target)
-    return code.load() if driver.has_tvm_runtime() else stock_codegen.generate(mod, target)
+    if driver.has_tvm_runtime():
+        return code.load()
+    name, func = next(iter(mod.functions.items()))
+    notice = tvm.ir.StringImm(stock_codegen.notice(str(target.attrs["arch"])))
+    noted = func.with_body(tvm.tirx.AttrStmt(0, "pragma_import_c", notice, func.body))
+    return stock_codegen.generate(tvm.IRModule({**mod.functions, name: noted}, attrs=mod.attrs), target)
+
+
+def compile_exported(source: str, arch: str) -> bytes:
+    """The cubin for a library that was exported as source, as it is loaded."""
+    driver.require_gpu("Load the library where there is one.")
+    driver.require_chip(arch, "Build the library again, for that chip.")
+    entry = cache.cached(f"{arch} {source}", lambda: DeviceCode(source, compile_cuda(source, arch), {}).to_entry())
+    return DeviceCode.from_entry(entry).binary.cubin

@@ -60,6 +60,12 @@ def local_chips() -> list[Chip]:
     return [local_chip(index) for index in itertools.takewhile(lambda i: tvm.cuda(i).exist, itertools.count())]
 
 
+def require_chip(arch: str, way_out: str) -> None:
+    local = local_chips()
+    if not any(runs(chip.arch, arch) for chip in local):
+        raise TargetError(f"This kernel is for {arch}, but the GPU here is {local[0].arch}. {way_out}")
+
+
 def runs(chip_arch: str, cubin_arch: str) -> bool:
     """A plain cubin also runs on the later chips of its generation."""
     chip, cubin = (int(arch.removeprefix("sm_").rstrip("af")) for arch in (chip_arch, cubin_arch))

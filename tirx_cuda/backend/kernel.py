@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import InvalidArgumentError, TargetError
+from ..errors import InvalidArgumentError
 from . import driver
 from .artifact import Artifact
+from .launching import keeping_current_gpu, launch
 from .targets import chip_of
 
 
@@ -64,25 +65,25 @@ class Kernel:
     @functools.cached_property
     def variants(self) -> tuple[Variant, ...]:
         launches = self._artifact.launches
-        choices = [(launch.condition, None) for launch in launches] if self._choices is None else self._choices
+        choices = [(each.condition, None) for each in launches] if self._choices is None else self._choices
         return tuple(
             Variant(
-                name=launch.name,
+                name=each.name,
                 when=when,
                 config=config,
                 registers=resources.registers,
                 spill_bytes=resources.spill_bytes,
-                shared_bytes=resources.static_shared_bytes + launch.dynamic_shared_bytes,
+                shared_bytes=resources.static_shared_bytes + each.dynamic_shared_bytes,
             )
-            for launch, (when, config) in zip(launches, choices, strict=True)
-            for resources in [self._artifact.resources(launch.name)]
+            for each, (when, config) in zip(launches, choices, strict=True)
+            for resources in [self._artifact.resources(each.name)]
         )
 
     def __call__(self, *tensors: Any) -> None:
         """Launch on the tensors' GPU and the caller's stream. It does not wait for the kernel."""
         function = self._function
         try:
-            function(*tensors)
+            launch(function, tensors)
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(str(error)) from None
 
@@ -120,12 +121,9 @@ class Kernel:
     @functools.cached_property
     def _function(self) -> Any:
         driver.require_gpu("Use kernel.simulate(...) to run it on NumPy arrays.")
-        arch, local = chip_of(self.target).arch, driver.local_chips()
-        if not any(driver.runs(chip.arch, arch) for chip in local):
-            raise TargetError(
-                f"This kernel is for {arch}, but the GPU here is {local[0].arch}. Compile it with no target."
-            )
+        driver.require_chip(chip_of(self.target).arch, "Compile it with no target.")
         module = self._artifact.build_host(self._artifact.host)
         if self._artifact.code.signatures:
             module.import_module(self._artifact.code.load())
-        return module[self._artifact.function_name]
+        function = module[self._artifact.function_name]
+        return keeping_current_gpu(function) if len(driver.local_chips()) > 1 else function

@@ -14,6 +14,7 @@ from .source_lines import annotate_ptx
 _PRELUDE = """\
 typedef struct alignas(64) CUtensorMap_st { unsigned long long opaque[16]; } CUtensorMap;
 #define INFINITY __int_as_float(0x7f800000)
+#define TIRX_CUDA
 """
 # TVM asks libcu++ for eight typedefs, which takes longer than compiling a GEMM.
 _LIBCUDACXX = re.compile(r"  #include <cuda/std/cstdint>\n.*?\n  }\n", re.DOTALL)

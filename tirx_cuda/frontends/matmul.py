@@ -20,7 +20,7 @@ from ..schedules.problem import Operand
 from ..tuning import planning
 from .calls import Options, pose
 from .compiling import cached_kernel, checked_plan
-from .tensors import Description, describe, empty_like
+from .tensors import Description, as_array, describe, empty_like
 
 _log = logging.getLogger("tirx_cuda")
 
@@ -73,7 +73,7 @@ def matmul(
     prepared = _prepare(given, options, config, simulated, planning.generation())
     if out is None:
         out = tensors["out"] = empty_like(a, prepared.out_shape, prepared.out_dtype)
-    operands = [tensors[name] for name in prepared.names]
+    operands = [tensors[name] if simulated is None else as_array(tensors[name]) for name in prepared.names]
     for kernel, numbers in prepared.launches:
         (kernel if simulated is None else kernel.simulate)(*operands, *numbers)
     return out
@@ -100,6 +100,9 @@ def _prepare(
     general = replace(problem, m=None, batch=None)
     if general.ragged_operands():
         general = replace(problem, batch=None)
+    # Where K is the rows of both operands, as in a weight's gradient, it counts tokens, and so varies as M does.
+    if problem.k and (problem.a_layout[-1], problem.b_layout[-1]) == ("m", "n") and not problem.scale_depth:
+        general = replace(general, k=None)
     ranks = tuple(len(tensors[each.name].shape if each.name in tensors else out_shape) for each in problem.operands)
     kernel = _kernel(general, plan, chip, ranks)
     _log.info("matmul %s runs %s", problem, kernel.variants[0])

@@ -7,6 +7,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 
+from ..backend.launching import is_from, view_of
 from ..errors import InvalidArgumentError
 from ..schedules.problem import dtype_name
 
@@ -21,12 +22,8 @@ class Description(NamedTuple):
     gpu: int | None
 
 
-def _is_torch(tensor: Any) -> bool:
-    return "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor)
-
-
 def describe(name: str, tensor: Any) -> Description:
-    if _is_torch(tensor):
+    if is_from("torch", "Tensor", tensor):
         if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
             raise InvalidArgumentError(
                 f"{name} requires a gradient, which this function would drop. Use tirx_cuda.torch, or torch.no_grad()."
@@ -38,24 +35,37 @@ def describe(name: str, tensor: Any) -> Description:
         return Description(tensor.shape, strides, tensor.dtype, tensor.ctypes.data % 16, None)
     if not hasattr(tensor, "__dlpack__"):
         raise InvalidArgumentError(f"{name} is a {type(tensor).__name__}, but it must be a DLPack tensor.")
-    view = tensor if isinstance(tensor, tvm_ffi.Tensor) else tvm_ffi.from_dlpack(tensor)
+    if name == "out" and is_from("jax", "Array", tensor):
+        raise InvalidArgumentError("out is a JAX array, which must never change. Omit out=, and use the result.")
+    view = tensor if isinstance(tensor, tvm_ffi.Tensor) else view_of(name, tensor)
     gpu = view.device.index if view.device.type == "cuda" else None
     return Description(tuple(view.shape), tuple(view.strides), str(view.dtype), view.data_ptr() % 16, gpu)
 
 
 def empty_like(tensor: Any, shape: tuple[int, ...], dtype: str) -> Any:
     """A contiguous tensor of the same library, on the same device."""
-    if _is_torch(tensor):
+    if is_from("torch", "Tensor", tensor):
         return tensor.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
     if isinstance(tensor, np.ndarray):
         return np.empty(shape, dtype)
     if isinstance(tensor, tvm_ffi.Tensor):
         return tvm.runtime.empty(shape, dtype, tensor.device)
+    if is_from("cupy", "ndarray", tensor):
+        with tensor.device:
+            return sys.modules["cupy"].empty(shape, np.dtype(dtype))
     if not hasattr(tensor, "__array_namespace__"):
         raise InvalidArgumentError(
             f"A {type(tensor).__name__} has no array namespace to make the result in. Pass out=."
         )
     return tensor.__array_namespace__().empty(shape, dtype=np.dtype(dtype), device=tensor.device)
+
+
+def as_array(tensor: Any) -> Any:
+    """A PyTorch tensor on the CPU as a NumPy array over the same memory, for the simulator."""
+    if not (is_from("torch", "Tensor", tensor) and tensor.is_cpu):
+        return tensor
+    bits = tensor.detach().view(getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}"))
+    return bits.numpy().view(dtype_name(tensor.dtype))
 
 
 def dtype_of(description: Description) -> str:

@@ -1,0 +1,241 @@
+"""What reaches the driver. test_under_stub.py runs this file."""
+
+import contextlib
+import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tvm
+import tvm_ffi
+from support.stub_driver import TensorMap
+from tvm import te, topi
+
+import tirx_cuda
+from tirx_cuda.backend.driver import local_chip
+from tirx_cuda.errors import InvalidArgumentError, TargetError
+from tirx_cuda.schedules import Epilogue, HopperConfig, Input, SplitConfig
+
+A, B = (np.random.default_rng(0).integers(-2, 3, shape).astype("float16") for shape in ((200, 72), (72, 128)))
+PRODUCT = A.astype(np.float64) @ B
+PROBLEM = tirx_cuda.Gemm(m=None, n=128, k=72, dtype="float16")
+CONFIG = HopperConfig(tile_m=128, tile_n=64, stages=4, cluster_m=2)
+FLOAT16, SWIZZLE_128 = 6, 3  # as cuda.h numbers them
+
+
+def on_gpu(*arrays, index=0):
+    return [tvm.runtime.tensor(array, tvm.cuda(index)) for array in arrays]
+
+
+def operands(index=0):
+    return on_gpu(A, B, np.full(PRODUCT.shape, np.nan, "float16"), index=index)
+
+
+@pytest.fixture
+def kernel(driver):
+    return tirx_cuda.compile(PROBLEM, config=CONFIG)
+
+
+@pytest.mark.parametrize(
+    ("capability", "name", "expected"),
+    [
+        (90, "NVIDIA H200", ("h200", "sm_90a", 77)),
+        (100, "NVIDIA B200", ("b200", "sm_100a", 77)),
+        (89, "NVIDIA L4", ("sm_89", "sm_89", 77)),
+    ],
+)
+def test_local_chip(driver, capability, name, expected):
+    driver.plug_in(capability, name=name, sms=77)
+    assert local_chip()[:3] == expected
+
+
+def test_driver_without_a_gpu(driver):
+    driver.plug_in()
+    with pytest.raises(TargetError, match="shows no GPU"):
+        tirx_cuda.compile(PROBLEM)
+
+
+def test_launch_has_the_kernel_and_its_shape(driver, kernel):
+    a, b, out = operands()
+    kernel(a, b, out)
+    (launch,) = driver.launches
+    assert (launch.cubin, launch.name) == (kernel.cubin, kernel.variants[0].name)
+    assert (launch.grid, launch.block, launch.cluster) == ((4, 1, 1), (384, 1, 1), (2, 1, 1))
+    assert launch.shared_bytes == kernel.variants[0].shared_bytes > 4 * (128 + 64) * 128
+    assert (launch.dependent, launch.stream) == (True, 0)
+    # Each CTA of the pair loads half of B's tile.
+    assert driver.maps == [
+        TensorMap(a.data_ptr(), FLOAT16, (72, 200), (144,), (64, 128), (1, 1), 0, SWIZZLE_128, 0),
+        TensorMap(b.data_ptr(), FLOAT16, (128, 72), (256,), (64, 32), (1, 1), 0, SWIZZLE_128, 0),
+        TensorMap(out.data_ptr(), FLOAT16, (128, 200), (256,), (64, 16), (1, 1), 0, SWIZZLE_128, 0),
+    ]
+    np.testing.assert_array_equal(out.numpy(), PRODUCT)
+
+
+def test_numbers_are_passed_and_dependent_launch_can_be_off(driver):
+    epilogue = Epilogue(
+        lambda x, scale, shift: x * scale + shift, {"scale": Input("float32", None), "shift": Input("int64", None)}
+    )
+    problem = tirx_cuda.Gemm(m=200, n=128, k=72, dtype="float16", epilogue=epilogue)
+    a, b, out = operands()
+    tirx_cuda.compile(problem, config=SplitConfig(tile_m=128, split_k=2, dependent_launch=False))(a, b, 0.5, -3, out)
+    assert [(launch.cluster, launch.dependent) for launch in driver.launches] == [((2, 1, 1), False)]
+    np.testing.assert_array_equal(out.numpy(), PRODUCT * 0.5 - 3)
+
+
+def test_first_call_does_nothing_that_a_graph_capture_forbids(driver):
+    a, b, out = on_gpu(A[:8, :64].copy(), B[:64].copy(), np.empty((8, 128), "float16"))
+    driver.calls.clear()
+    with tvm_ffi.use_raw_stream(tvm.cuda(), 0x5000):
+        tirx_cuda.matmul(a, b, out=out)
+    assert set(driver.calls) == {"encode", "load", "launch"}
+    assert [launch.stream for launch in driver.launches] == [0x5000]
+    np.testing.assert_array_equal(out.numpy(), A[:8, :64].astype(np.float64) @ B[:64])
+
+
+def test_thread_that_has_no_context_yet(driver, kernel):
+    tensors = operands()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(kernel, *tensors).result()
+    np.testing.assert_array_equal(tensors[-1].numpy(), PRODUCT)
+
+
+def test_second_gpu_is_used_but_does_not_become_current(driver, kernel):
+    driver.plug_in(90, 90)
+    tensors = operands(index=1)
+    (first,) = on_gpu(A)
+    kernel(*tensors)
+    assert (driver.launches[0].device, driver.current_device) == (1, 0)
+    with pytest.raises(InvalidArgumentError, match="device_id"):
+        kernel(first, *tensors[1:])
+    assert len(driver.launches) == 1
+
+
+def test_wrong_chip(driver, kernel):
+    driver.plug_in(100)
+    local_chip.cache_clear()
+    with pytest.raises(TargetError, match="for sm_90a, but the GPU here is sm_100a"):
+        kernel(*operands())
+    assert not driver.launches
+
+
+def test_bad_arguments_launch_nothing(driver, kernel):
+    a, b, out = operands()
+    (wide,) = on_gpu(A.astype("float32"))
+    (room,) = on_gpu(np.zeros((200, 128), "float16"))
+    for arguments, message in [
+        ((a, b), "3 arguments"),
+        ((wide, b, out), "dtype"),
+        ((a, a, out), "shape"),
+        ((a, b, *on_gpu(PRODUCT[:199].astype("float16"))), "shape"),
+        ((tvm.runtime.tensor(A), b, out), "device_type"),
+        ((A, b, out), "Argument 0 is not on a GPU"),
+        ((None, b, out), "Tensor"),
+        ((room._create_view((200, 72), "float16"), b, room), "out overlaps a"),
+        ((room._create_view((200, 72), "float16", 2), b, out), "address|byte_offset"),
+    ]:
+        with pytest.raises(InvalidArgumentError, match=message):
+            kernel(*arguments)
+    assert not driver.launches
+
+
+def matmul_function():
+    a, b = te.placeholder(A.shape, "float16"), te.placeholder(B.shape, "float16")
+    return te.create_prim_func([a, b, topi.matmul(a, b)])
+
+
+@pytest.mark.parametrize(("capability", "chip"), [(90, "h100"), (80, "a100")])
+def test_tvm_build(driver, capability, chip):
+    driver.plug_in(capability)
+    tensors = operands()
+    tvm.tirx.build(matmul_function(), target=f"tirx_cuda/{chip}")(*tensors)
+    assert len(driver.launches) == 1
+    assert bool(driver.maps) == (chip == "h100")
+    np.testing.assert_array_equal(tensors[-1].numpy(), PRODUCT)
+
+
+def test_tvm_build_of_what_is_no_matmul(driver):
+    x = te.placeholder(A.shape, "float16")
+    tensors = on_gpu(A, np.zeros(200, "float16"))
+    tvm.tirx.build(te.create_prim_func([x, topi.sum(x, 1)]), target="tirx_cuda/h100")(*tensors)
+    np.testing.assert_array_equal(tensors[1].numpy(), A.sum(1, np.float64))
+
+
+def test_matmul_makes_its_result(driver):
+    out = tirx_cuda.matmul(*on_gpu(A, B), activation="relu")
+    assert out.device == tvm.cuda(0)
+    np.testing.assert_array_equal(out.numpy(), np.maximum(PRODUCT, 0))
+
+
+class Foreign:
+    """An array of a library that has only DLPack's Python interface."""
+
+    def __init__(self, tensor):
+        self.tensor, self.streams, self.device = tensor, [], contextlib.nullcontext()
+
+    def __dlpack__(self, *, stream=None):
+        self.streams.append(stream)
+        return self.tensor.__dlpack__()
+
+    def __dlpack_device__(self):
+        return self.tensor.__dlpack_device__()
+
+    def __array_namespace__(self):
+        return types.SimpleNamespace(empty=lambda shape, dtype, device: self.empty(shape, dtype))
+
+    @classmethod
+    def empty(cls, shape, dtype):
+        return cls(tvm.runtime.empty(shape, dtype.name, tvm.cuda()))
+
+
+@pytest.mark.parametrize(("stream", "told"), [(0x7000, 0x7000), (0, 1)])
+def test_cupy_arrays_run_on_cupys_stream_and_nothing_waits(driver, monkeypatch, stream, told):
+    class Array(Foreign):
+        pass
+
+    cuda = types.SimpleNamespace(get_current_stream=lambda: types.SimpleNamespace(ptr=stream))
+    monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace(ndarray=Array, cuda=cuda, empty=Array.empty))
+    a, b = map(Array, on_gpu(A, B))
+    driver.calls.clear()
+    out = tirx_cuda.matmul(a, b, activation="relu")
+    assert [launch.stream for launch in driver.launches] == [stream]
+    assert {*a.streams, *b.streams, *out.streams} == {told}
+    assert "wait" not in driver.calls
+    assert tvm_ffi.get_raw_stream(tvm.cuda()) == 0
+    np.testing.assert_array_equal(out.tensor.numpy(), np.maximum(PRODUCT, 0))
+
+
+def test_call_waits_for_a_library_whose_stream_is_unknown(driver):
+    a, b = map(Foreign, on_gpu(A, B))
+    out = tirx_cuda.matmul(a, b, activation="relu")
+    assert driver.calls[-2:] == ["launch", "wait"]
+    assert {*a.streams, *out.streams} == {1}
+    np.testing.assert_array_equal(out.tensor.numpy(), np.maximum(PRODUCT, 0))
+
+
+def test_caller_can_name_the_stream_of_such_a_library(driver, kernel):
+    tensors = [*map(Foreign, operands())]
+    with tvm_ffi.use_raw_stream(tvm.cuda(), 0x5000):
+        kernel(*tensors)
+    assert (driver.calls[-1], driver.launches[0].stream, tensors[0].streams) == ("launch", 0x5000, [0x5000])
+
+
+def test_jax_array_is_refused_as_out(driver, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax", types.SimpleNamespace(Array=Foreign))
+    a, b, out = map(Foreign, operands())
+    with pytest.raises(InvalidArgumentError, match="out is a JAX array"):
+        tirx_cuda.matmul(a, b, out=out)
+    assert not driver.launches
+
+
+def test_tvms_own_export_holds_the_cubin_where_there_is_a_driver(driver, tmp_path):
+    tvm.tirx.build(matmul_function(), target="tirx_cuda/h100").export_library(path := tmp_path / "built.so")
+    function, tensors = tvm.runtime.load_module(str(path))["main"], operands()
+    driver.plug_in(100)
+    with pytest.raises(RuntimeError, match="NO_BINARY_FOR_GPU"):
+        function(*tensors)
+    driver.plug_in(90)
+    function(*tensors)
+    assert driver.launches[0].cubin in path.read_bytes()
+    np.testing.assert_array_equal(tensors[-1].numpy(), PRODUCT)

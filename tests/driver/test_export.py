@@ -1,0 +1,124 @@
+"""Libraries are written here, with no stub, and loaded in a process that has it."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import tvm
+from support.gemms import target
+from support.stub_driver import WITHOUT_PLUGIN, run_python
+from tvm import te, topi
+
+import tirx_cuda
+from tirx_cuda.backend.driver import has_tvm_runtime
+from tirx_cuda.errors import InvalidArgumentError, ToolchainError
+
+# Prints, for each capability that it is given, whether the product was right, or else the error.
+RUN = """
+import json, numpy as np, tvm
+from support.stub_driver import StubDriver
+driver, results = StubDriver(), []
+for capability in sys.argv[3:]:
+    driver.plug_in(int(capability))
+    if "tirx_cuda" in sys.modules:
+        sys.modules["tirx_cuda"].backend.driver.local_chip.cache_clear()
+    try:
+        function = tvm.runtime.load_module(sys.argv[1])[sys.argv[2]]
+        a, b = (np.random.default_rng(0).integers(-2, 3, shape).astype("float16") for shape in ((40, 72), (72, 128)))
+        tensors = [tvm.runtime.tensor(each, tvm.cuda()) for each in (a, b, np.full((40, 128), np.nan, "float16"))]
+        function(*tensors)
+        results.append(bool((tensors[2].numpy() == a.astype(np.float64) @ b).all()))
+    except Exception as error:
+        results.append(f"{len(driver.launches)} launches: {error}")
+driver.close()
+print(json.dumps(results))
+"""
+
+
+def compiled(chip):
+    return tirx_cuda.compile(
+        tirx_cuda.Gemm(m=None if chip == "h100" else 40, n=128, k=72, dtype="float16"), target(chip)
+    )
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    return compiled("h100")
+
+
+@pytest.fixture(scope="module")
+def library(kernel, tmp_path_factory):
+    path = tmp_path_factory.mktemp("a folder") / "gemm.so"
+    kernel.export(path)
+    return path
+
+
+def test_library_is_right_on_its_chip_and_refuses_others(stubbed, library):
+    *refusals, result = json.loads(run_python(RUN, library, "gemm", 100, 80, 90, env=stubbed))
+    assert result is True
+    assert [
+        re.match(r"0 launches: This library was built for sm_90a, but GPU 0 is (\w+)", each)[1] for each in refusals
+    ] == ["sm_100", "sm_80"]
+
+
+def test_plain_cubin_runs_on_later_chips_of_its_generation(stubbed, tmp_path):
+    compiled("a100").export(tmp_path / "gemm.so")
+    refusal, result = json.loads(run_python(RUN, tmp_path / "gemm.so", "gemm", 90, 86, env=stubbed))
+    assert "built for sm_80, but GPU 0 is sm_90" in refusal
+    assert result is True
+
+
+def test_library_needs_only_the_runtime(stubbed, kernel, library):
+    """By the manual's own lines."""
+    manual = Path(__file__).parents[2].joinpath("docs/deployment.md").read_text(encoding="utf-8")
+    (loading,) = (block for block in re.findall(r"```py\n(.*?)```", manual, re.DOTALL) if "ctypes" in block)
+    code = f"""
+import os; os.chdir(sys.argv[1])
+from support.stub_driver import StubDriver
+driver = StubDriver(simulate=False)
+{loading}
+empty, gpu = tvm_ffi.get_global_func("runtime.TVMTensorAllocWithScope"), tvm_ffi.device("cuda:0")
+gemm(*(empty(tvm_ffi.Shape(each), tvm_ffi.dtype("float16"), gpu, None) for each in ((9, 72), (72, 128), (9, 128))))
+assert not {{"tvm", "tirx_cuda"}} & sys.modules.keys()
+assert not any(name in open("/proc/self/maps").read() for name in ("libtvm_compiler", "libnvrtc"))
+print(*(launch.cubin.hex() for launch in driver.launches))
+driver.close()
+"""
+    assert run_python(code, library.parent, env=stubbed).split() == [kernel.cubin.hex()]
+
+
+def test_export_replaces_a_file_and_leaves_no_other(kernel, tmp_path):
+    (path := tmp_path / "gemm.so").write_text("old")
+    with path.open() as reader:
+        kernel.export(str(path))
+        assert reader.read() == "old"
+    assert kernel.cubin in path.read_bytes()
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_export_refuses_what_it_cannot_write(kernel, tmp_path, monkeypatch):
+    with pytest.raises(InvalidArgumentError, match=r"ends in \.so"):
+        kernel.export(tmp_path / "gemm.tar")
+    with pytest.raises(InvalidArgumentError, match="folder does not exist"):
+        kernel.export(tmp_path / "missing" / "gemm.so")
+    monkeypatch.setenv("CXX", "false")
+    with pytest.raises(ToolchainError, match="did not link"):
+        kernel.export(tmp_path / "gemm.so")
+    for name in ("CXX", "CC", "PATH"):
+        monkeypatch.setenv(name, "")
+    with pytest.raises(ToolchainError, match="needs a C compiler"):
+        kernel.export(tmp_path / "gemm.so")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(has_tvm_runtime(), reason="with a driver, TVM's own export holds the cubin")
+def test_tvms_own_export_without_a_driver_needs_the_plugin(stubbed, tmp_path):
+    a, b = te.placeholder((40, 72), "float16"), te.placeholder((72, 128), "float16")
+    built = tvm.tirx.build(te.create_prim_func([a, b, topi.matmul(a, b)]), target="tirx_cuda/h100")
+    built.export_library(path := str(tmp_path / "built.so"))
+    refusal, result = json.loads(run_python(RUN, path, "main", 100, 90, env=stubbed))
+    assert result is True
+    assert "for sm_90a, but the GPU here is sm_100a" in refusal
+    (refusal,) = json.loads(run_python(WITHOUT_PLUGIN + RUN, path, "main", 90, env=stubbed))
+    assert "only tirx-cuda may compile for sm_90a" in refusal

@@ -1,0 +1,141 @@
+"""`Kernel.export`: the host code and the cubin in one shared library, which needs only TVM's runtime."""
+
+import os
+import struct
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm.support import cc
+
+from ..errors import InvalidArgumentError, ToolchainError
+from . import driver
+from .artifact import Artifact, is_call_to
+from .codegen import DeviceCode, function_info
+from .targets import chip_of
+
+_CHECK = "tirx_cuda_check_chip"
+# The driver would refuse the cubin too, but with a bare code, and only if no tensor map had failed first.
+_CHECK_SOURCE = r"""
+#include <stdio.h>
+#include <tvm/ffi/c_api.h>
+
+__attribute__((visibility("hidden")))
+int tirx_cuda_check_chip(void *self, const TVMFFIAny *device, int count, TVMFFIAny *result) {
+  static char passed[64];
+  size_t index = device[1].v_int64;
+  if (index < sizeof passed && passed[index]) return 0;
+
+  TVMFFIByteArray name = {"runtime.GetDeviceAttr", 21};
+  TVMFFIAny query[3] = {device[0], device[1], {.type_index = kTVMFFIInt, .v_int64 = 4 /* kComputeVersion */}};
+  TVMFFIAny answer = {0};
+  TVMFFIObjectHandle get_attribute;
+  if (TVMFFIFunctionGetGlobal(&name, &get_attribute)) return -1;
+  int status = TVMFFIFunctionCall(get_attribute, query, 3, &answer);
+  TVMFFIObjectDecRef(get_attribute);
+  if (status) return status;
+
+  int major = 0, minor = 0;
+  int is_inline = answer.type_index == kTVMFFISmallStr;
+  const TVMFFIByteArray *bytes = is_inline ? NULL : (const TVMFFIByteArray *)(answer.v_obj + 1);
+  sscanf(is_inline ? answer.v_bytes : bytes->data, "%d.%d", &major, &minor);
+  if (!is_inline) TVMFFIObjectDecRef(answer.v_obj);
+  int chip = 10 * major + minor;
+  if (chip < OLDEST_CHIP || chip > NEWEST_CHIP) {
+    char text[256];
+    snprintf(text, sizeof text, "This library was built for " ARCH ", but GPU %zu is sm_%d. "
+             "Export the kernel again, for that chip.", index, chip);
+    TVMFFIErrorSetRaisedFromCStr("RuntimeError", text);
+    return -1;
+  }
+  if (index < sizeof passed) passed[index] = 1;
+  return 0;
+}
+"""
+
+
+def export_library(artifact: Artifact, path: str | os.PathLike[str]) -> None:
+    path = Path(path)
+    if path.suffix != ".so":
+        raise InvalidArgumentError(f"path is {str(path)!r}, but TVM loads a library only if its name ends in .so.")
+    if not path.parent.is_dir():
+        raise InvalidArgumentError(f"path is {str(path)!r}, but its folder does not exist. Make it first.")
+    if cc.get_cc() is None:
+        raise ToolchainError("Exporting needs a C compiler to link with. Install gcc or clang, or set CC.")
+    functions = {
+        name: func.with_body(tvm_ffi.structural_map(func.body, (tvm.tirx.Evaluate, _with_chip_check)))
+        for name, func in artifact.host.functions.items()
+    }
+    for func in functions.values():
+        tvm_ffi.structural_walk(func.body, (tvm.ir.Call, _require_no_plugin))
+    # A process that has the old library loaded would crash if its file were rewritten in place.
+    with tempfile.TemporaryDirectory(dir=path.parent, suffix=".partial") as scratch:
+        host, extra, library = (Path(scratch, name).absolute() for name in ("host.o", "extra.c", "library.so"))
+        artifact.build_host(tvm.IRModule(functions)).write_to_file(str(host))
+        extra.write_text(_extra_source(artifact), encoding="ascii")
+        includes = (tvm_ffi.libinfo.find_include_path(), tvm_ffi.libinfo.find_dlpack_include_path())
+        try:
+            cc.create_shared(str(library), ["-xc", str(extra), "-xnone", str(host)], [f"-I{each}" for each in includes])
+        except RuntimeError as error:
+            raise ToolchainError(f"The library did not link: {error}") from None
+        library.replace(path)
+
+
+def _packed_callee(node: Any) -> str:
+    return str(node.args[0].value) if is_call_to(node, "tirx.tvm_call_packed") else ""
+
+
+def _with_chip_check(statement: Any) -> Any:
+    if _packed_callee(statement.value) != "__tvm_set_device":
+        return statement
+    check = tvm.tirx.call_cpacked(_CHECK, *statement.value.args[1:])
+    return tvm.tirx.SeqStmt([statement, tvm.tirx.Evaluate(check)])
+
+
+def _require_no_plugin(call: Any) -> None:
+    if _packed_callee(call).startswith("tirx_cuda."):
+        raise InvalidArgumentError(
+            f"This kernel calls {_packed_callee(call)}, which TVM's runtime lacks, so it cannot be exported. "
+            "Kernels with 6-bit operands do so. Use 8-bit or 4-bit ones."
+        )
+
+
+def _extra_source(artifact: Artifact) -> str:
+    arch = chip_of(artifact.target).arch
+    chips = [number for number in range(1000) if driver.runs(f"sm_{number}", arch)]
+    source = f'#define ARCH "{arch}"\n#define OLDEST_CHIP {chips[0]}\n#define NEWEST_CHIP {chips[-1]}\n{_CHECK_SOURCE}'
+    if artifact.code.signatures:
+        escaped = "\\x" + _imports(artifact.code).hex(" ").replace(" ", "\\x")
+        name = tvm.get_global_func("runtime.ModuleImportsBlobName")()
+        source += f'const char {name}[] = "{escaped}";\n'
+    return source
+
+
+def _imports(code: DeviceCode) -> bytes:
+    """A library that imports one CUDA module, as TVM stores it. TVM can write that only where there is a driver."""
+    functions = _counted(_sized(name) + _function(function_info(name, each)) for name, each in code.signatures.items())
+    module = _sized("cubin") + functions + _sized(code.binary.cubin)
+    tree = struct.pack("<4Q", 3, 0, 1, 1) + struct.pack("<2Q", 1, 1)  # in compressed rows: 0 imports 1
+    return _sized(tree + _sized("_lib") + _sized("cuda") + _sized(module))
+
+
+def _function(info: Any) -> bytes:
+    return (
+        _sized(str(info.name))
+        + _counted(struct.pack("<BBH", each.type_code, each.bits, each.lanes) for each in info.arg_types)
+        + _counted(_sized(str(tag)) for tag in info.launch_param_tags)
+        + _counted(struct.pack("<i", tag) for tag in info.arg_extra_tags)
+    )
+
+
+def _sized(data: str | bytes) -> bytes:
+    data = data.encode() if isinstance(data, str) else data
+    return struct.pack("<Q", len(data)) + data
+
+
+def _counted(items: Iterable[bytes]) -> bytes:
+    parts = list(items)
+    return struct.pack("<Q", len(parts)) + b"".join(parts)
