@@ -1,0 +1,83 @@
+"""The backward pass of the dense operator. Its products run on that operator too."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from ..errors import InvalidArgumentError
+
+_aten = torch.ops.aten
+# The function, and the gradient of its input from that of its output.
+_ACTIVATIONS: dict[str | None, tuple[Any, Any]] = {
+    None: (lambda x: x, lambda grad, x: grad),
+    "relu": (torch.relu, lambda grad, x: _aten.threshold_backward(grad, x, 0)),
+    "gelu": (functional.gelu, _aten.gelu_backward),
+    "gelu_tanh": (
+        lambda x: functional.gelu(x, approximate="tanh"),
+        lambda grad, x: _aten.gelu_backward(grad, x, approximate="tanh"),
+    ),
+    "silu": (functional.silu, _aten.silu_backward),
+    "sigmoid": (torch.sigmoid, lambda grad, x: _aten.sigmoid_backward(grad, x.sigmoid())),
+    "tanh": (torch.tanh, lambda grad, x: _aten.tanh_backward(grad, x.tanh())),
+}
+
+
+def refuse(_context: Any, _grad: Any) -> None:
+    raise InvalidArgumentError(
+        "The scaled and grouped operators have no gradient. Call them under torch.no_grad(), or detach their inputs."
+    )
+
+
+def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    *operands, residual, ctx.activation, _, ctx.tf32 = inputs
+    ctx.save_for_backward(*operands)
+    ctx.residual_shape = None if residual is None else residual.shape  # not the tensor, which may change in place
+
+
+def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
+    a, b, bias, b2, bias2 = ctx.saved_tensors
+    needs_a, needs_b, needs_bias, needs_b2, needs_bias2, needs_residual = ctx.needs_input_grad[:6]
+    if not a.dtype.is_floating_point or a.dtype.itemsize == 1:
+        raise InvalidArgumentError(f"a is {a.dtype}, but gradients need float16, bfloat16 or float32 operands.")
+
+    def product(left: Any, right: Any, addend: Any = None, out_dtype: Any = None) -> Any:
+        return torch.ops.tirx_cuda.matmul(left, right, addend, None, None, None, None, out_dtype, ctx.tf32)
+
+    # The sums before the activation were never stored, so they are computed again.
+    grads = [grad]
+    if ctx.activation or b2 is not None:
+        function, derivative = _ACTIVATIONS[ctx.activation]
+        sums, wide = product(a, b, bias, torch.float32), grad.float()
+        if b2 is None:
+            grads = [derivative(wide, sums)]
+        else:
+            grads = [derivative(wide * product(a, b2, bias2, torch.float32), sums), wide * function(sums)]
+
+    grad_a, grad_weights = None, [None] * 4
+    sides = ((b, bias, needs_b, needs_bias), (b2, bias2, needs_b2, needs_bias2))
+    for side, (own, (weight, addend, needs_weight, needs_addend)) in enumerate(zip(grads, sides, strict=False)):
+        # TMA cannot read the broadcast view that the gradient of a sum is.
+        left, right, matrix = _as_matrices(a, weight, own.to(a.dtype).contiguous())
+        if needs_a:
+            part = product(matrix, right.mT).sum_to_size(left.shape).reshape(a.shape)
+            grad_a = part if grad_a is None else grad_a + part
+        if needs_weight:
+            if right.ndim == 2:  # one product over all rows, and not a sum of many
+                left, matrix = left.flatten(end_dim=-2), matrix.flatten(end_dim=-2)
+            # In the weight's own layout, which spares autograd a copy.
+            part = product(matrix.mT, left).mT if right.stride(-2) == 1 else product(left.mT, matrix)
+            grad_weights[2 * side] = part.sum_to_size(right.shape).reshape(weight.shape)
+        if needs_addend:
+            grad_weights[2 * side + 1] = own.sum_to_size(addend.shape)
+    grad_residual = grad.sum_to_size(ctx.residual_shape) if needs_residual else None
+    return grad_a, *grad_weights, grad_residual, None, None, None
+
+
+def _as_matrices(a: Any, b: Any, grad: Any) -> tuple[Any, Any, Any]:
+    """With the axes that a product of vectors drops."""
+    if b.ndim == 1:
+        b, grad = b.unsqueeze(-1), grad.unsqueeze(-1)
+    if a.ndim == 1:
+        a, grad = a.unsqueeze(0), grad.unsqueeze(-2)
+    return a, b, grad

@@ -1,0 +1,33 @@
+"""`nn.Linear` on our kernels."""
+
+import torch
+
+from ..errors import InvalidArgumentError
+from .functions import linear
+
+
+class Linear(torch.nn.Linear):  # type: ignore[misc]
+    """It has the parameters and the state dict of `nn.Linear`. Set `tf32` to allow float32 operands."""
+
+    tf32 = False
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return linear(input, self.weight, self.bias, tf32=self.tf32)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, backend=tirx_cuda"
+
+
+def swap_linear(model: torch.nn.Module, *, tf32: bool = False) -> list[str]:
+    """Turn each `nn.Linear` of the model into our `Linear`, in place, and return their names.
+
+    Subclasses stay as they are, since they may compute something else.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise InvalidArgumentError(f"model is a {type(model).__name__}, but it must be a torch.nn.Module.")
+    layers = {name: each for name, each in model.named_modules() if type(each) in (torch.nn.Linear, Linear)}
+    for layer in layers.values():
+        # The same object, so its hooks, its tied weights and every reference to it stay valid.
+        layer.__class__ = Linear
+        layer.tf32 = tf32
+    return list(layers)

@@ -1,0 +1,80 @@
+"""`torch.ops.tirx_cuda`: the schemas, what runs, and what tracing sees."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from ..backend import targets
+from ..errors import InvalidArgumentError
+from ..frontends.matmul import matmul
+from . import gradients
+
+_EPILOGUE = "Tensor? bias, Tensor? b2, Tensor? bias2, Tensor? residual, str? activation, ScalarType? out_dtype"
+_SCALES = "Tensor? a_scale, Tensor? b_scale, Tensor? b2_scale, str? b_dtype, int b_zero_point, bool fast_accumulate"
+# The names are those of `tirx_cuda.matmul`'s parameters.
+_PARAMETERS = {
+    "matmul": f"Tensor a, Tensor b, {_EPILOGUE}, bool tf32",
+    "scaled_matmul": f"Tensor a, Tensor b, {_SCALES}, {_EPILOGUE}",
+    "grouped_matmul": f"Tensor a, Tensor b, Tensor group_sizes, {_SCALES}, {_EPILOGUE}",
+}
+
+_library = torch.library.Library("tirx_cuda", "DEF")
+_simulated: ContextVar[Any] = ContextVar("simulated", default=None)
+
+
+@contextlib.contextmanager
+def simulate(target: Any) -> Iterator[None]:
+    """Inside the block, the operators take CPU tensors, and run that target's kernels on the simulator."""
+    token = _simulated.set(targets.resolve(target))
+    try:
+        yield
+    finally:
+        _simulated.reset(token)
+
+
+def _run(names: tuple[str, ...], *values: Any) -> Any:
+    return matmul(**dict(zip(names, values, strict=True)))
+
+
+def _run_simulated(names: tuple[str, ...], *values: Any) -> Any:
+    if (target := _simulated.get()) is None:
+        raise InvalidArgumentError(
+            'The tensors are on the CPU. Move them to a GPU, or call inside tirx_cuda.torch.simulate("tirx_cuda/h100").'
+        )
+    return matmul(**dict(zip(names, values, strict=True)), simulate=target)
+
+
+def _trace(names: tuple[str, ...], *values: Any) -> Any:
+    """Extents may be symbolic here, so all checks but that of K wait for the real call."""
+    given = dict(zip(names, values, strict=True))
+    a, b = given["a"], given["b"]
+    depth = b.shape[-min(2, b.ndim)] * (2 if given.get("b_dtype") == "int4" else 1)
+    torch._check(a.shape[-1] == depth, lambda: f"a is {a.shape} and b is {b.shape}, but their K differs.")
+    batch = a.shape[:-2] if "group_sizes" in given else torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), dtype=given["out_dtype"] or _out_dtype(given))
+
+
+def _out_dtype(given: dict[str, Any]) -> Any:
+    dtype = given["a"].dtype
+    is_plain = all(given.get(name) is None for name in ("a_scale", "b_scale", "bias", "b2", "residual", "activation"))
+    if is_plain and not dtype.is_floating_point:
+        return torch.int32
+    return torch.bfloat16 if dtype.itemsize == 1 else dtype
+
+
+def _register(name: str, parameters: str) -> None:
+    names = tuple(parameter.split()[1] for parameter in parameters.split(","))
+    _library.define(f"{name}({parameters}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, functools.partial(_run, names), "CUDA")
+    _library.impl(name, functools.partial(_run_simulated, names), "CPU")
+    torch.library.register_fake(f"tirx_cuda::{name}", functools.partial(_trace, names), lib=_library)
+    backward, save = (gradients.backward, gradients.save) if name == "matmul" else (gradients.refuse, None)
+    torch.library.register_autograd(f"tirx_cuda::{name}", backward, setup_context=save, lib=_library)
+
+
+for _name, _parameters in _PARAMETERS.items():
+    _register(_name, _parameters)
