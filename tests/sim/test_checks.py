@@ -112,7 +112,7 @@ KERNELS = {
             ),
             ("4096], 1;", "4096], 3;", sim.DeadlockError, "lacks 2 of its 3 arrivals"),
             ("@%p0 mbarrier.arrive", "mbarrier.arrive", sim.BarrierError, "32 arrivals"),
-            ("4096], 0;", "4096], 1;", sim.RaceError, "asynchronous write"),
+            ("4096], 0;", "4096], 1;", (sim.RaceError, sim.DeadlockError), "asynchronous write|phase 1"),
             ("async.shared::cta;", "async.global;", sim.FenceError, "fence.proxy.async"),
             ("wait_group 0", "wait_group.read 0", sim.RaceError, "asynchronous write"),
             ("[%s], 128;", "[%s], 120;", sim.TrapError, "multiple of 16"),

@@ -99,7 +99,7 @@ class MBarrier:
             self.completed.append({**self.clock, self.agent: self.phase})
 
     def has_passed(self, parity: int) -> bool:
-        return self.phase % 2 != parity
+        return self.phase % 2 != parity % 2
 
     def learned_by(self, clock: Clock) -> Clock:
         """What a wait that succeeds now can count on. In another order it may have succeeded two phases ago."""

@@ -59,6 +59,7 @@ class Decoder:
         self.members: Callable[[Registers, Lanes], int] | None = None
         self.meeting: str | None = None
         self.successor: Label | None = None
+        self.is_pure = False
         self.copies: tuple[list[int], list[int]] | None = None
 
     def decode(self) -> Run:
@@ -159,10 +160,11 @@ class Decoder:
             raise PTXError("it needs a register or a constant where it has another operand")
         meaning = self.scope.find(operand.text)
         if isinstance(meaning, Symbol):
-            return Register(allocator.address(meaning, operand.offset, bits), bits)
-        if meaning is None and operand.text in FIXED:
-            return Register(allocator.special(operand.text, bits), bits)
-        register = self._fitting(ptx_type, operand)
+            register = Register(allocator.address(meaning, operand.offset, bits), bits)
+        elif meaning is None and operand.text in FIXED:
+            register = Register(allocator.special(operand.text, bits), bits)
+        else:
+            register = self._fitting(ptx_type, operand)
         self.reads.add(register.slot)
         return register
 
@@ -178,7 +180,7 @@ class Decoder:
         (slot, bits), dtype = self.slot(ptx_type, operand), dtype_of(ptx_type)
         if isinstance(operand, Name) and operand.negated:
             return lambda registers: ~registers[slot]
-        if isinstance(operand, Name) and operand.offset and slot in self.reads:
+        if isinstance(operand, Name) and operand.offset and self.width(operand):
             addend = np.array(operand.offset).astype(dtype)
             return lambda registers: registers[slot].astype(dtype) + addend
         if dtype == STORAGE[bits]:
@@ -217,11 +219,19 @@ class Decoder:
 
     def vector_destination(self, ptx_type: str, length: int | None = None) -> Writer:
         """The inverse of `sources`."""
-        writers = [self.destination(ptx_type, item) for item in self.vector(length)]
+        items = self.vector(length)
+        writers, dtype = [self.destination(ptx_type, item) for item in items], STORAGE[TYPE_BITS[ptx_type]]
+        fitting = all(self.width(item) == TYPE_BITS[ptx_type] for item in items)
+        slots = [self.register(item).slot for item in items] if fitting else None
 
         def write_each(registers: Registers, lanes: Lanes, rows: Array) -> None:
-            for write, row in zip(writers, np.ascontiguousarray(rows), strict=True):
-                write(registers, lanes, row)
+            rows = np.ascontiguousarray(rows)
+            if slots and lanes.full and rows.dtype is dtype:
+                for index, slot in enumerate(slots):
+                    registers[slot] = rows[index]
+            else:
+                for index, write in enumerate(writers):
+                    write(registers, lanes, rows[index])
 
         return write_each
 
@@ -262,6 +272,7 @@ class Decoder:
 
     def compute(self, function: Callable[..., Array], result_type: str, *source_types: str) -> Run:
         """An instruction that writes a function of its sources to its destination."""
+        self.is_pure = True
         write = self.destination(result_type)
         sources = [self.source(ptx_type) for ptx_type in source_types]
         if len(sources) == 1:

@@ -63,12 +63,19 @@ def _merge(warp: Warp) -> None:
 def _run(warp: Warp, path: Path, steps: int) -> None:
     """The inner loop. It stops where the path splits, waits, exits or catches up with another."""
     code, registers, active, pc = warp.machine.program.code, warp.registers, path.lanes, path.pc
-    ahead = [code[other.pc].rank for other in warp.paths if other.wait is None and other is not path]
-    limit, locked, step = min(ahead, default=sys.maxsize), warp.locked.keys(), 0
+    limit, locked, step = sys.maxsize, warp.locked.keys(), 0
+    for other in warp.paths:
+        if other.wait is None and other is not path:
+            limit = min(limit, code[other.pc].rank)
     while step < steps:
         instruction = warp.instruction = code[pc]
         if instruction.rank >= limit and step:
             break
+        if (stretch := instruction.stretch) and (not locked or locked.isdisjoint(stretch.touches)):
+            stretch.run(warp, active)
+            step += stretch.length
+            pc += stretch.length
+            continue
         step += 1
         lanes = active
         if instruction.guard is not None:

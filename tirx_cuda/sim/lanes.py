@@ -42,9 +42,16 @@ class Lanes:
         """The values of these lanes, out of those of all 32."""
         return values if self.full else values[self.ids]
 
+    def agree(self, values: Array) -> bool:
+        """Whether these lanes all have the same value."""
+        if len(self.ids) == 1:
+            return True
+        data, size = self.pick(values).tobytes(), values.itemsize
+        return data[size:] == data[:-size]
+
     def distinct(self, values: Array) -> list[int]:
         """The values that these lanes have, each once."""
-        return list(dict.fromkeys(self.pick(values).tolist()))
+        return [values.item(self.first)] if self.agree(values) else list(dict.fromkeys(self.pick(values).tolist()))
 
     def spread(self, values: Array) -> Array:
         """The inverse of `pick`, with zeros in the other lanes."""

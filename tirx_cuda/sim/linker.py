@@ -10,6 +10,7 @@ from .errors import PTXError, SimulationError, UnsupportedError
 from .parser import parse
 from .program import EXIT, Instruction, Label, Program
 from .scopes import Allocator, Scope
+from .stretches import mark_stretches
 from .syntax import Block, Function, LabelDefinition, Module, Name, Operand, Statement, Variable
 
 _MOST_INSTRUCTIONS = 1_000_000
@@ -45,6 +46,7 @@ class _Linker:
         self.emit(Statement("exit", (), None, last_line, "exit", None), scope)
         allocator.place_dynamic_shared()
         _rank(self.program.code)
+        mark_stretches(self.program.code)
 
     def block(self, items: Block, parent: Scope) -> None:
         scope = parent.child()
@@ -95,7 +97,7 @@ class _Linker:
         self.program.code.append(
             Instruction(
                 statement, self.source(statement), run, guard, decoder.members, decoder.meeting, decoder.successor,
-                frozenset(decoder.reads | decoder.writes), frozenset(decoder.writes), decoder.copies,
+                frozenset(decoder.reads), frozenset(decoder.writes), decoder.copies, decoder.is_pure,
             )
         )  # fmt: skip
 

@@ -111,8 +111,10 @@ def accumulator_registers(matrix: Array) -> Array:
 
 
 @lru_cache(maxsize=1024)
-def _canonical_units(descriptor: int, swizzle: Swizzle, transposed: bool, lines: int, units: int) -> Array:
-    """The addresses of the 16-byte units of a matrix in one of PTX's canonical layouts, line by line.
+def _canonical_units(
+    descriptor: int, swizzle: Swizzle, transposed: bool, lines: int, units: int
+) -> tuple[Array, int, int]:
+    """The addresses of the 16-byte units of a matrix in one of PTX's canonical layouts, line by line, and their bounds.
 
     A line is what is contiguous: a row of K, or if `transposed`, all of M or N at one k.
     """
@@ -122,10 +124,11 @@ def _canonical_units(descriptor: int, swizzle: Swizzle, transposed: bool, lines:
     line, byte = np.arange(lines)[:, None], 16 * np.arange(units)
     offsets = line % height * pitch + line // height * across + byte % pitch + byte // pitch * along
     base_offset = (descriptor >> 49 & 7) << 7
-    return swizzle.apply(start + offsets.ravel() - base_offset) + base_offset
+    addresses = swizzle.apply(start + offsets.ravel() - base_offset) + base_offset
+    return addresses, int(addresses.min()), int(addresses.max())
 
 
 def shared_operand(cta: CTA, descriptor: int, swizzle: Swizzle, transposed: bool, lines: int, size: int) -> Span:
     """The span of a matrix with `lines` lines of `size` bytes."""
-    units = _canonical_units(descriptor, swizzle, transposed, lines, size // 16)
-    return cta.shared.span(units + cta.shared.origin, 16)
+    units, low, high = _canonical_units(descriptor, swizzle, transposed, lines, size // 16)
+    return cta.shared.aligned_span(units, 16, low, high)

@@ -74,15 +74,19 @@ class Window:
     def span(self, addresses: Array, size: int, bounds: tuple[int, int] | None = None) -> "Span":
         """`size` bytes at each address, which must be aligned and inside the window."""
         low, high = bounds or (int(addresses.min()), int(addresses.max()))
-        if low < self.start or high + size > self.end:
-            where = self.describe((low if low < self.start else high) - self.origin)
+        span = self.aligned_span(addresses - self.origin, size, low - self.origin, high - self.origin)
+        if np.count_nonzero(span.offsets & size - 1):
+            where = self.describe(int(span.offsets[np.flatnonzero(span.offsets % size)[0]]))
+            raise AddressError(f"Misaligned: the address of {where} is no multiple of {size}.")
+        return span
+
+    def aligned_span(self, offsets: Array, size: int, low: int, high: int) -> "Span":
+        """The same for offsets in the memory that are known to be aligned, and to run from `low` to `high`."""
+        if low + self.origin < self.start or high + self.origin + size > self.end:
+            where = self.describe(low if low + self.origin < self.start else high)
             raise AddressError(
                 f"Out of bounds: {size} bytes at {where}. The size of {self.name} is {self.end - self.start} bytes."
             )
-        offsets = addresses - self.origin
-        if np.count_nonzero(offsets & size - 1):
-            where = self.describe(int(offsets[np.flatnonzero(offsets & size - 1)[0]]))
-            raise AddressError(f"Misaligned: the address of {where} is no multiple of {size}.")
         return Span(self, offsets, size)
 
     def describe(self, offset: int) -> str:

@@ -9,6 +9,7 @@ from .ordering import SCOPES
 from .syntax import Statement
 
 if TYPE_CHECKING:
+    from .stretches import Stretch
     from .threads import Warp
 
 Registers: TypeAlias = list[Array]  # the arrays are never changed in place, so registers may share them
@@ -45,10 +46,16 @@ class Instruction:
     members: Callable[[Registers, Lanes], int] | None = None  # the lanes that must run it together
     meeting: str | None = None  # lanes at different instructions with the same meeting count as together
     successor: Label | None = None
-    touches: frozenset[int] = frozenset()  # the slots that it reads or writes
+    reads: frozenset[int] = frozenset()  # the slots that it reads, but for constants
     writes: frozenset[int] = frozenset()
     copies: tuple[list[int], list[int]] | None = None  # a move between registers: its destinations and sources
+    is_pure: bool = False  # it only computes registers from registers
     rank: int = 0  # in an order that puts a join of the control flow after its branches
+    stretch: "Stretch | None" = None  # that starts here
+    touches: frozenset[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.touches = self.reads | self.writes
 
     def __str__(self) -> str:
         place = f"PTX line {self.statement.line}"

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class Swizzle(NamedTuple):
     def apply(self, addresses: Array) -> Array:
         if not self.span:
             return addresses
-        return addresses ^ (addresses >> 8 - self.atom.bit_length() & self.span - self.atom)
+        return np.asarray(addresses ^ (addresses >> 8 - self.atom.bit_length() & self.span - self.atom))
 
 
 def _bytes_of_16(element: str) -> tuple[int, int]:
@@ -179,9 +179,13 @@ class Tensor(NamedTuple):
         _require(row % 16 == 0, "innermost box extent", f"{row:g} bytes", "a multiple of 16 bytes")
         _require(row <= (span or row), "innermost box extent", f"{row:g} bytes", f"at most the swizzle's {span} bytes")
 
-    def box_at(self, corner: Sequence[int]) -> Box:
+    def _innermost_bytes(self, first: int) -> tuple[int, int, int]:
+        """Where a box starts in a row, its width, and the row's."""
         packed = _bytes_of_16(self.element)[0]
-        start, row, width = (extent * packed // 16 for extent in (corner[0], self.box[0], self.dims[0]))
+        return first * packed // 16, self.box[0] * packed // 16, self.dims[0] * packed // 16
+
+    def box_at(self, corner: Sequence[int]) -> Box:
+        packed, (start, row, _) = _bytes_of_16(self.element)[0], self._innermost_bytes(corner[0])
         if len(corner) != len(self.dims):
             raise AddressError(f"The copy gives {len(corner)} coordinates, but its tensor map has {len(self.dims)}.")
         if corner[0] * packed % (16 * (align := 16 if self.payload == 16 else row)):
@@ -191,6 +195,14 @@ class Tensor(NamedTuple):
                 f"The simulator does not model a box whose rows ({row} bytes) are shorter than its swizzle "
                 f"({self.swizzle.span} bytes)."
             )
+        if all(0 <= first <= dim - extent for first, dim, extent in zip(corner, self.dims, self.box, strict=True)):
+            first_box = _first_box(self)
+            shift = start + sum(map(operator.mul, corner[1:], self.strides))
+            return first_box._replace(addresses=first_box.addresses + shift)
+        return self.clipped_box(corner)
+
+    def clipped_box(self, corner: Sequence[int]) -> Box:
+        start, row, width = self._innermost_bytes(corner[0])
         unit = math.gcd(16, width) if start < width < start + row else 16
         offsets = np.arange(start, start + row, unit)
         inside = (offsets >= 0) & (offsets < width)
@@ -201,9 +213,15 @@ class Tensor(NamedTuple):
         return Box(unit, inside, offsets[inside] + self.address)
 
 
+@lru_cache(maxsize=64)
+def _first_box(tensor: Tensor) -> Box:
+    return tensor.clipped_box([0] * len(tensor.dims))
+
+
 @lru_cache(maxsize=256)
 def decode_tensor(data: bytes) -> Tensor:
-    magic, address, *lists, last, element, interleave, mode, atomicity, fill = np.frombuffer(data, FIELDS).item()
+    fields: tuple[Any, ...] = np.frombuffer(data, FIELDS).tolist()[0]
+    magic, address, *lists, last, element, interleave, mode, atomicity, fill = fields
     if magic != MAGIC:
         raise AddressError("The address of the tensor map holds no tensor map. Pass a `sim.TensorMap` there.")
     _check_supported(interleave, atomicity, mode)

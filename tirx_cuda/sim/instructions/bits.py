@@ -50,7 +50,7 @@ def lookup(d: Decoder) -> Run:
     combine, _ = _LOGIC.get(d.take("and", "or") or ""), d.need("b32")
     write, write_flag = d.destinations("b32", "pred")
     sources, table = [d.source("b32") for _ in range(3)], d.immediate(range(256))
-    other = d.source("pred") if combine else None
+    other, d.is_pure = d.source("pred") if combine else None, True
 
     def choose(table: int, values: list[Array]) -> Array:
         """Splits the table by its first operand, and skips that operand where it does not matter."""

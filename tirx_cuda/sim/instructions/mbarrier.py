@@ -6,12 +6,12 @@ import numpy as np
 
 from ..accesses import contiguous, observe, own_access, visit, window_at
 from ..barriers import MBARRIER_LIMIT, MBarrier
-from ..decoding import Decoder, Pointer, instruction
+from ..decoding import Decoder, instruction
 from ..errors import AddressError, BarrierError, TrapError
 from ..lanes import WARP_SIZE, Array, Lanes, uniform
 from ..memory import Window
 from ..ordering import COMPLETION, Clock
-from ..program import Reader, Run, Wait
+from ..program import Run, Wait
 from ..threads import CTA, Warp
 
 _TRUE = uniform(1, 1)
@@ -66,10 +66,11 @@ def _modifiers(d: Decoder) -> tuple[bool, str, str]:
     return d.take("relaxed", "release", "acquire") == "relaxed", d.take("cta", "cluster") or "cta", d.space()
 
 
-def _requests(warp: Warp, lanes: Lanes, pointer: Pointer, read: Reader) -> Counter[tuple[int, int]]:
+def _requests(lanes: Lanes, addresses: Array, values: Array) -> dict[tuple[int, int], int]:
     """How many lanes give each pair of an address and a value."""
-    addresses, values = lanes.pick(pointer.read(warp.registers)), lanes.pick(read(warp.registers))
-    return Counter(zip(addresses.tolist(), values.tolist(), strict=True))
+    if lanes.agree(addresses) and lanes.agree(values):
+        return {(addresses.item(lanes.first), values.item(lanes.first)): len(lanes.ids)}
+    return Counter(zip(lanes.pick(addresses).tolist(), lanes.pick(values).tolist(), strict=True))
 
 
 @instruction("mbarrier.init")
@@ -77,7 +78,7 @@ def initialize(d: Decoder) -> Run:
     pointer, read_count = d.pointer(_modifiers(d)[2]), d.source("u32")
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        for address, count in _requests(warp, lanes, pointer, read_count):
+        for address, count in _requests(lanes, pointer.read(warp.registers), read_count(warp.registers)):
             span = contiguous(warp, "shared", address, 8, 8)
             offset = int(span.offsets[0])
             if not 1 <= count <= MBARRIER_LIMIT:
@@ -115,7 +116,7 @@ def arrive(d: Decoder) -> Run:
 
     def run(warp: Warp, lanes: Lanes) -> None:
         addresses, states = pointer.read(warp.registers), np.zeros(WARP_SIZE, np.uint64)
-        for (address, value), times in _requests(warp, lanes, pointer, read_value).items():
+        for (address, value), times in _requests(lanes, addresses, read_value(warp.registers)).items():
             cta, barrier = mbarrier_at(warp, pointer.space, address)
             distance = "cta" if cta is warp.cta else "cluster"
             # At the default scope, an arrival in another CTA can free a buffer, but cannot publish writes.
@@ -137,7 +138,9 @@ def count_bytes(d: Decoder) -> Run:
     pointer, read_bytes, sign = d.pointer(_modifiers(d)[2]), d.source("u32"), 1 if "expect" in d.name else -1
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        for (address, count), times in _requests(warp, lanes, pointer, read_bytes).items():
+        for (address, count), times in _requests(
+            lanes, pointer.read(warp.registers), read_bytes(warp.registers)
+        ).items():
             cta, barrier = mbarrier_at(warp, pointer.space, address)
             signal(cta, barrier, warp.signal("cluster"), expected_bytes=sign * count * times)
 
@@ -159,25 +162,31 @@ def wait(d: Decoder) -> Run:
     def run(warp: Warp, lanes: Lanes) -> Wait | None:
         addresses, states = pointer.read(warp.registers), read_state(warp.registers)
         parities: Array = states if by_parity else states >> _PHASE_SHIFT
-        wanted = {
-            (address, parity): mbarrier_at(warp, "shared", address)[1]
-            for address, parity in set(zip(lanes.pick(addresses).tolist(), lanes.pick(parities).tolist(), strict=True))
-        }
+        wanted = [
+            (address, parity, mbarrier_at(warp, "shared", address)[1])
+            for address, parity in _requests(lanes, addresses, parities)
+        ]
 
-        def blockers() -> list[MBarrier]:
-            return [barrier for (_, parity), barrier in wanted.items() if not barrier.has_passed(parity & 1)]
+        def ready() -> bool:
+            for _, parity, barrier in wanted:  # noqa: SIM110  (the scheduler asks very often)
+                if not barrier.has_passed(parity):
+                    return False
+            return True
+
+        def describe() -> str:
+            return " and ".join(str(barrier) for _, parity, barrier in wanted if not barrier.has_passed(parity))
 
         def finish() -> None:
             passed = _TRUE
-            for (address, parity), barrier in wanted.items():
-                if barrier.has_passed(parity & 1):
+            for address, parity, barrier in wanted:
+                if barrier.has_passed(parity):
                     warp.acquire(barrier.learned_by(warp.clock))
                 else:
                     passed = passed & ((addresses != address) | (parities != parity))
             write(warp.registers, lanes, passed)
 
-        if blockers():
-            return Wait(lambda: not blockers(), lambda: " and ".join(map(str, blockers())), finish, polls="shared")
+        if not ready():
+            return Wait(ready, describe, finish, polls="shared")
         finish()
         return None
 

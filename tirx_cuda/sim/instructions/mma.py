@@ -59,7 +59,8 @@ def _scale_factors(d: Decoder, count: int, rows: int) -> Callable[[Registers], A
 def multiply(d: Decoder) -> Run:
     d.aligned()
     (m, n, k), layouts = d.shape(), (d.need("row", "col"), d.need("row", "col"))
-    result, a_type, b_type, addend = map(d.type, (ACCUMULATORS, ELEMENT_BITS, ELEMENT_BITS, ACCUMULATORS))
+    result, a_type = d.type(ACCUMULATORS), d.type(ELEMENT_BITS)
+    b_type, addend = d.type(ELEMENT_BITS), d.type(ACCUMULATORS)
     if (m, k, a_type) == (8, 4, "f16"):
         return _quad_pairs(d, layouts, result, addend)
     sparse, in_bytes = bool(d.take("sp", "sp::ordered_metadata")), bool(d.match("kind::(mx)?f8f6f4"))

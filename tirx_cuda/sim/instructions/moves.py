@@ -19,11 +19,12 @@ def move(d: Decoder) -> Run:
     sides = [operand if isinstance(operand, tuple) else (operand,) for operand in d.operands]
     if len(sides) == 2 and all(d.width(item) for side in sides for item in side):
         d.copies = [d.register(item).slot for item in sides[0]], [d.register(item).slot for item in sides[1]]
-    if any(isinstance(operand, tuple) for operand in d.operands):
-        return _repack(d, bits)
     if isinstance(origin := d.operands[-1] if d.operands else None, Name) and origin.text in TIMERS:
         write, shift, _ = d.destination(ptx_type), TIMERS[origin.text], d.next()
         return lambda warp, lanes: write(warp.registers, lanes, uniform(warp.steps >> shift, bits))
+    d.is_pure = True
+    if any(isinstance(operand, tuple) for operand in d.operands):
+        return _repack(d, bits)
     ptx_type = f"b{bits}" if ptx_type[0] == "s" else ptx_type
     write, read = d.destination(ptx_type), d.source(ptx_type)
     return lambda warp, lanes: write(warp.registers, lanes, read(warp.registers))

@@ -1,5 +1,7 @@
 """Copies through tensor maps, and the instructions that edit those maps."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from ... import numerics
@@ -12,7 +14,7 @@ from ..memory import Span
 from ..ordering import SCOPES
 from ..program import Reader, Run
 from ..syntax import Address
-from ..tensor_map import FIELDS, MAGIC, TENSOR_MAP_BYTES, Box, Tensor, decode_tensor
+from ..tensor_map import FIELDS, MAGIC, TENSOR_MAP_BYTES, Box, Swizzle, Tensor, decode_tensor
 from ..threads import Warp
 from .bulk import Transfer, completion, reducer_of
 from .floating import OOB_NAN
@@ -29,6 +31,12 @@ def _tensor_operand(d: Decoder, four_rows: bool) -> tuple[Pointer, list[Reader]]
     if not isinstance(operand, Address) or len(operand.coordinates) != count:
         raise PTXError(f"it needs `[tensor map, {{coordinates}}]` with {count} coordinates")
     return d.pointer("generic", operand), [d.source("s32", coordinate) for coordinate in operand.coordinates]
+
+
+@lru_cache(maxsize=256)
+def _tile_units(swizzle: Swizzle, start: int, size: int) -> tuple[Array, int, int]:
+    units = swizzle.apply(np.arange(start, start + size, 16))
+    return units, int(units.min()), int(units.max())
 
 
 def _four_rows(tensor: Tensor, corner: list[int]) -> Box:
@@ -60,8 +68,9 @@ def tensor_copy(d: Decoder) -> Run:
             raise AddressError("Misaligned: the shared address of a tensor copy must be a multiple of 128.")
         box = _four_rows(tensor, corner) if four_rows else tensor.box_at(corner)
         size = len(box.inside) * box.unit
-        units = tensor.swizzle.apply(np.arange(address, address + size * 16 // tensor.payload, 16))
-        tile, array = window_at(warp, shared.space, address).span(units, 16), window_at(warp, "global", tensor.address)
+        home, array = window_at(warp, shared.space, address), window_at(warp, "global", tensor.address)
+        units, low, high = _tile_units(tensor.swizzle, address - home.origin, size * 16 // tensor.payload)
+        tile = home.aligned_span(units, 16, low, high)
         part = array.span(box.addresses, box.unit) if len(box.addresses) else Span(array, box.addresses, box.unit)
         part.check_gaps()
 

@@ -108,7 +108,7 @@ def match(d: Decoder) -> Run:
         for team in _teams(mask(warp.registers), lanes):
             alike: Array = ((values[:, None] == values) & team.mask) @ (1 << LANE_IDS)
             write(warp.registers, team, alike * (alike == team.bits) if every else alike)
-            write_flag(warp.registers, team, alike == team.bits)
+            write_flag(warp.registers, team, np.equal(alike, team.bits))
 
     return run
 
