@@ -1,6 +1,7 @@
 """A problem's operands as a function has them: addresses, extents and strides."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from tvm.tirx.script import builder as T
 
@@ -51,13 +52,13 @@ class Arguments:
             vector=self.problem.vector(operand),
         )
 
-    def tensor_map(self, cta: Cta, operand: Operand, box: tuple[int, int]) -> TensorMap:
+    def tensor_map(self, cta: Cta, operand: Operand, box: tuple[int, int], **options: Any) -> TensorMap:
         tensor = self.tensors[operand.name]
         shape, strides = operand.shape(self.extents), [tensor.strides[axis] for axis in operand.axes or ""]
         if self.problem.strided:  # an axis of one element may come with any stride
             outer = zip(shape[:-1], strides, strict=False)
             strides[:-1] = [
-                T.Select(cast(size, "int64") == 1, cast(16, "int64"), cast(stride, "int64")) for size, stride in outer
+                T.Select(cast(size, "int64") == 1, cast(32, "int64"), cast(stride, "int64")) for size, stride in outer
             ]
         return TensorMap(
             cta,
@@ -68,6 +69,7 @@ class Arguments:
             box,
             tf32=self.problem.tf32 and operand is not self.problem.out,
             name=f"{operand.name}_map",
+            **options,
         )
 
 

@@ -125,6 +125,23 @@ class Epilogue:
     def gated(self) -> bool:
         return self._gated
 
+    @property
+    def indexed(self) -> bool:
+        return self._indexed
+
+    @property
+    def expression(self) -> str:
+        """As TVMScript, of the function's arguments x0, x1 and so on."""
+        return self._text
+
+    def __getstate__(self) -> dict[str, Any]:
+        """TVM pickles each object alone, which would part the expression from its variables."""
+        return vars(self) | {"_variables": tvm_ffi.Array([*self._variables, self._value]), "_value": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        *variables, value = state["_variables"]
+        vars(self).update(state, _variables=variables, _value=value)
+
     def __call__(self, sums: list[Expr], inputs: list[Expr], indices: tuple[Expr, Expr, Expr]) -> Expr:
         """The expression, on these values."""
         values = [*sums, *inputs, *(indices if self._indexed else ())]

@@ -34,7 +34,9 @@ def registers_needed(problem: Gemm, rows: int, columns: int) -> int:
     sums = len(problem.weights) * rows * columns // 128
     partial = _piece(columns) // 2 if is_promoted(problem) else 0
     decoded = 32 if problem.b_dtype == "int4" else 0
-    return sums + max(partial + decoded, 16 if finishing_operands(problem) else 0) + _OTHER_REGISTERS
+    # ptxas moves an epilogue's loads far up, and most of all those of a whole matrix.
+    loaded = max((64 if {"m", "n"} <= set(each.axes or "") else 16 for each in finishing_operands(problem)), default=0)
+    return sums + max(partial + decoded, loaded) + _OTHER_REGISTERS
 
 
 def objections_to_wgmma(

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from pathlib import Path
 from typing import Any
 
 import tvm
@@ -48,8 +49,23 @@ def load() -> None:
     targets.register_tags()
     for name in ("nvvm", "nvgpu"):
         register_script_namespace(name, _LazyNamespace(f"{__package__}.{name}"))
+    _reserve_ops()
     _register_pipelines()
     _register_codegen()
+
+
+def _reserve_ops() -> None:
+    """Stored IR must open before any op has been imported. These stand-ins rank below the real registrations."""
+
+    def lower(call: Any) -> Any:
+        importlib.import_module(f"{__package__}.nvgpu")
+        rule = call.op.get_attr("default.FLowerIntrinsic" if "nvgpu" in call.op.name else "cuda.FLowerIntrinsic")
+        return rule(call)
+
+    for name in Path(__file__).with_name("op_names.txt").read_text(encoding="ascii").split():
+        tvm.ir.register_op_attr(f"tirx.{name}", "TCallEffectKind", tvm.tirx.CallEffectKind.Opaque.value, level=1)
+        tvm.ir.register_op_attr(f"tirx.{name}", "TScriptPrinterName", name, level=19)
+        tvm.ir.register_op_attr(f"tirx.{name}", "default.FLowerIntrinsic", lower, level=1)
 
 
 def _register_pipelines() -> None:
@@ -70,6 +86,13 @@ def _register_pipelines() -> None:
     # "s_tir" is what a plain `tvm.build` looks up.
     tvm.tirx.register_tir_pipeline("s_tir", functools.partial(factory, claim_all=False))
     tvm.tirx.register_tir_pipeline("tirx_cuda", functools.partial(factory, claim_all=True))
+
+    def relax_pipeline(**options: Any) -> Any:
+        from .relax import pipeline
+
+        return pipeline(**options)
+
+    tvm.relax.register_pipeline("tirx_cuda")(relax_pipeline)
 
 
 def _register_codegen() -> None:

@@ -57,10 +57,7 @@ OPS = """\
 An op is checked when it is called, and against the target when it is built. Arguments before `*` are operands, which
 may be run-time values. Those after it are modifiers, which are Python values or [enum](enums.md) members. A list
 operand also takes one value, or a whole one-dimensional buffer. Some variants of an op need a later chip than the op
-itself, and the error names it. Compilers may move, merge and drop a pure op.
-
-The ops are registered with TVM when `T.nvvm` is first used. To open stored IR that calls them, by JSON or pickle,
-`import tirx_cuda.nvvm` first."""
+itself, and the error names it. Compilers may move, merge and drop a pure op."""
 
 
 def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
@@ -135,9 +132,12 @@ def ops_page() -> Iterator[str]:
 
 def pages() -> dict[str, str]:
     sources = {"attrs.md": attrs_page, "enums.md": enums_page, "ops.md": ops_page}
-    return {name: "\n\n".join([NOTICE, *page()]) + "\n" for name, page in sources.items()}
+    texts = {name: "\n\n".join([NOTICE, *page()]) + "\n" for name, page in sources.items()}
+    # The plugin reserves these names at `import tvm`, without importing the ops.
+    names = [*sorted(op.name.removeprefix("tirx.") for op in registry.ops().values()), "nvgpu.address_bits"]
+    return texts | {"../../tirx_cuda/op_names.txt": "\n".join(names) + "\n"}
 
 
 if __name__ == "__main__":
     for name, text in pages().items():
-        Path(__file__).with_name(name).write_text(text, encoding="utf-8")
+        (Path(__file__).parent / name).write_text(text, encoding="utf-8")

@@ -76,6 +76,7 @@ def test_an_epilogue_is_a_value():
         return Epilogue(lambda x: x * factor)
 
     assert scaled(2.0) == scaled(2.0) == pickle.loads(pickle.dumps(scaled(2.0)))
+    assert pickle.loads(pickle.dumps(scaled(2.0)))([3.0], [], ()).a.value == 3
     assert len({scaled(1.0 + 2.0**-22), scaled(1.0 + 2.0**-23), scaled(1e-20), scaled(2e-20), scaled(2e-20)}) == 4
 
 

@@ -20,7 +20,7 @@ def folder() -> Path:
 
 
 @functools.cache
-def _compiler_fingerprint() -> bytes:
+def compiler_fingerprint() -> bytes:
     """Changes with anything that can change a kernel, which in a checkout includes an edit to this package."""
     package = Path(__file__).parent.parent
     tools = ("apache-tvm", "apache-tvm-ffi", "nvidia-cuda-nvrtc", "nvidia-cuda-nvcc")
@@ -33,7 +33,7 @@ def _compiler_fingerprint() -> bytes:
 
 def cached(key: str, make: Callable[[], Entry]) -> Entry:
     """The entry stored under `key`. One that is missing or damaged is made, and stored."""
-    digest = hashlib.sha256(_compiler_fingerprint() + key.encode()).hexdigest()
+    digest = hashlib.sha256(compiler_fingerprint() + key.encode()).hexdigest()
     path = folder() / "kernels" / f"{digest}.zip"
     if (entry := _read(path)) is None:
         entry = make()

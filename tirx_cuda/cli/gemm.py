@@ -1,6 +1,7 @@
 """`tirx-cuda gemm`."""
 
 import re
+import statistics
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ from ..frontends.compiling import compile
 from ..schedules import Epilogue, Gemm, reference
 
 _DEFAULT_TARGET = "tirx_cuda/h100"
+_TIMINGS = 9
 
 
 def parse_shape(text: str) -> tuple[int, int, int]:
@@ -108,6 +110,12 @@ def _simulate(kernel: Kernel, arguments: dict[str, Any]) -> Any:
 
 
 def _run(kernel: Kernel, problem: Gemm, arguments: dict[str, Any]) -> Any:
-    tensors = [tvm.runtime.tensor(array, tvm.cuda(0)) for array in arguments.values()]
-    kernel(*tensors)
-    return tensors[-1].numpy()
+    from ..tuning import gpu
+
+    if not kernel.variants:
+        return arguments["out"]
+    run = gpu.GraphRun(kernel, gpu.Operands(list(arguments.values())))
+    seconds = statistics.median(run.seconds() for _ in range(_TIMINGS))
+    flops = 2 * arguments["out"].size * (problem.k or 0)
+    _show("time", f"{seconds * 1e6:.1f} us, {flops / seconds / 1e12:.1f} TFLOP/s, in a CUDA graph with a cold L2")
+    return run.result()

@@ -73,7 +73,8 @@ class TensorMap(Piece):
         if is_6_bit:
             emit(six_bit_maps.encoding_call(attrs, operands))
         else:
-            emit(tvm.ir.Call("tirx.tensormap_encode_tiled", operands, attrs=attrs, ret_ty="int32"))
+            fields = ("descriptor_dtype", "rank", "swizzle", "l2_promotion", "force_cu_dtype")
+            emit(T.tensormap_encode_tiled(*operands, **{name: getattr(attrs, name) for name in fields}))
 
     @classmethod
     def of(cls, cta: Cta, buffer: Any, box: tuple[int, int], *, tf32: bool = False) -> Self:

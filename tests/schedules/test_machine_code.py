@@ -1,0 +1,64 @@
+"""What ptxas makes of the configs that the cost model picks for an H100."""
+
+import csv
+from importlib.resources import files
+
+import pytest
+from support import sass
+
+import tirx_cuda
+from tirx_cuda import Epilogue, Gemm
+from tirx_cuda.backend.targets import CHIPS
+from tirx_cuda.tuning.planning import best_config
+
+# For each wgmma, in a minimal hand-written TIRx kernel of the same tile: 439 instructions for 32.
+REFERENCE_INSTRUCTIONS_PER_WGMMA = 439 / 32
+FLOAT8 = {"dtype": "float8_e4m3fn"}
+KINDS = {
+    "B stored [K, N]": {"b_layout": "kn", "out_dtype": "float32"},
+    "bias and GELU": {"epilogue": Epilogue.named(bias="bfloat16", activation="gelu", residual="bfloat16")},
+    "SwiGLU": {"epilogue": Epilogue.named(activation="silu", gated=True)},
+    "float8 rows": FLOAT8 | {"a_scale": "row", "b_scale": "row"},
+    "float8 blocks": FLOAT8 | {"a_scale": "1x128", "b_scale": "128x128"},
+    "int8": {"dtype": "int8", "a_scale": "row", "b_scale": "row"},
+    "int4": {"b_dtype": "int4", "b_scale": "1x128"},
+    "groups": {"b_layout": "bnk", "batch": 8, "grouping": "contiguous", "strided": True},
+}
+
+
+def suite():
+    """One problem for each config that the benchmark's shapes get."""
+    rows = csv.DictReader(files("tirx_cuda").joinpath("suites/shapes.csv").read_text().splitlines())
+    problems = [Gemm(m=int(row["m"]), n=int(row["n"]), k=int(row["k"]), b_layout="nk") for row in rows]
+    return list({(best_config(each, CHIPS["h100"]), each.n % 8): each for each in problems}.values())
+
+
+@pytest.mark.parametrize("problem", suite(), ids=lambda problem: f"{problem.m}x{problem.n}x{problem.k}")
+def test_the_suite_has_no_spill_and_no_serialised_wgmma(problem):
+    kernel = tirx_cuda.compile(problem, "tirx_cuda/h100")
+    sass.assert_clean(kernel)
+    assert "wgmma.mma_async" in kernel.ptx
+
+
+@pytest.mark.parametrize("m", [16, 4096])
+@pytest.mark.parametrize("kind", KINDS)
+def test_nor_has_any_kind_of_problem(kind, m):
+    sass.assert_clean(
+        tirx_cuda.compile(Gemm(**{"m": m, "n": 7168, "k": 4096, "b_layout": "nk"} | KINDS[kind]), "tirx_cuda/h100")
+    )
+
+
+def test_a_large_square_uses_all_of_hopper_in_a_short_loop():
+    kernel = tirx_cuda.compile(Gemm(m=4096, n=4096, k=4096, b_layout="nk"), "tirx_cuda/h100")
+    text = " ".join(sass.instructions(kernel.cubin))
+    for instruction in ("HGMMA.64x256x16", "UTMALDG.2D.MULTICAST", "USETMAXREG", "STSM", "UTMASTG", "ACQBULK"):
+        assert instruction in text
+    loop = sass.innermost_loop(kernel.cubin, "HGMMA")
+    assert len(loop) / sum("HGMMA" in line for line in loop) <= REFERENCE_INSTRUCTIONS_PER_WGMMA
+
+
+@pytest.mark.parametrize("chip", ["a100", "rtx5090"])
+def test_the_portable_template_is_clean_too(chip):
+    kernel = tirx_cuda.compile(Gemm(m=4096, n=4096, k=4096), f"tirx_cuda/{chip}")
+    sass.assert_clean(kernel)
+    assert {"HMMA", "LDGSTS", "LDSM"} <= sass.opcodes(kernel.cubin)
