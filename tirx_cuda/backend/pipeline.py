@@ -11,6 +11,7 @@ from tvm.tirx.transform import AnnotateEntryFunc
 from ..ffi import TensorMapEncodeTiledAttr
 from ..nvvm.fold import fold_constants
 from ..nvvm.verify import verify
+from .accumulators import check_accumulators
 from .targets import is_ours
 
 _ENTRY = "tirx.is_entry_func"
@@ -23,6 +24,7 @@ def lower(mod: Any) -> Any:
         target = func.attrs.get("target")
         if is_ours(target):
             verify(func, str(target.attrs["arch"]))
+            check_accumulators(func)
         halves[bool(func.attrs.get("s_tir", False))][name] = func
     lowered = tvm.IRModule(attrs=mod.attrs)
     for is_tensor_ir, functions in halves.items():

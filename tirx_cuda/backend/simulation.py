@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the names of the small floats)
+import ml_dtypes
 import numpy as np
 import tvm
 import tvm_ffi
@@ -50,6 +50,21 @@ def _as_cuda_tensor(array: NDArray[Any]) -> _DLTensor:
     )
 
 
+def _packed(array: NDArray[Any]) -> NDArray[Any]:
+    """NumPy gives a 4- or 6-bit float a byte, but a tensor packs them. The view has the shape over the packed bytes."""
+    if not array.dtype.name.startswith(("float4", "float6")):
+        return array
+    bits = np.unpackbits(array.view(np.uint8)[..., None], -1, ml_dtypes.finfo(array.dtype).bits, "little")
+    data, block = np.packbits(bits, bitorder="little"), _aligned_block(array.size)
+    block[: data.size], block.flags.writeable = data, False
+    return block.view(array.dtype).reshape(array.shape)
+
+
+def _aligned_block(size: int) -> NDArray[np.uint8]:
+    block = np.full(size + 256, 0xFF, np.uint8)  # NaN, for whoever reads it unwritten
+    return block[-block.ctypes.data % 256 :][:size]
+
+
 @dataclass
 class _Driver:
     """The state of one run. Its methods stand for the calls that the host code makes."""
@@ -63,8 +78,7 @@ class _Driver:
     failure: BaseException | None = None
 
     def allocate(self, size: int) -> ctypes.c_void_p:
-        block = np.full(size + 256, 0xFF, np.uint8)  # NaN, for whoever reads it unwritten
-        self.arrays.append(block[-block.ctypes.data % 256 :][:size])
+        self.arrays.append(_aligned_block(size))
         return ctypes.c_void_p(self.arrays[-1].ctypes.data)
 
     def encode(
@@ -183,6 +197,7 @@ class Simulation:
                 raise InvalidArgumentError(
                     f"Argument {index} is a {type(argument).__name__}, but simulate takes NumPy arrays and numbers."
                 )
+        arguments = [_packed(each) if isinstance(each, np.ndarray) else each for each in arguments]
         arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
         tensors = {id(array): _as_cuda_tensor(array) for array in arrays}
         passed = [ctypes.c_void_p(ctypes.addressof(tensors[id(a)])) if id(a) in tensors else a for a in arguments]

@@ -22,6 +22,7 @@ from .matching.dataflow import substitute
 from .matching.placement import View
 
 SCHEDULED = "tirx.is_scheduled"
+_DECLINED = "tirx_cuda.declined"
 # They describe the body that is replaced. Whether tensors overlap is checked at the call, so noalias must not fold it.
 _STALE_ATTRS = ("s_tir", "op_pattern", "tirx.noalias", "tirx.kernel_launch_params")
 
@@ -52,18 +53,28 @@ class Decision:
             message = f"{self.name} runs on mma.sync, which is slower: {self.reason}."
         elif self.reason and resembles_matmul(self.func):
             message = f"{self.name} looks like a matmul, but is left to TVM's own rules: {self.reason}."
+        elif self._was_taken_by_dlight():
+            message = (
+                f"{self.name} looks like a matmul, but dlight has scheduled it already. For a Relax module, pass "
+                'relax_pipeline="tirx_cuda".'
+            )
         else:
             return
         warnings.warn(message, FallbackWarning, stacklevel=stacklevel + 1)
 
+    def _was_taken_by_dlight(self) -> bool:
+        attrs = self.func.attrs
+        is_theirs = attrs.get(SCHEDULED, False) and attrs.get("s_tir", False) and _DECLINED not in attrs
+        return bool(is_theirs and not self.match and resembles_matmul(self.func))
+
     def scheduled(self) -> Any:
         if self.match and self.plan:
-            return _rebuild(self.func, self.name, self.match, self.plan, chip_of(self.target)).with_attr(
-                SCHEDULED, True
-            )
-        if self.reason:
-            return schedule_by_dlight(self.func, self.name, self.target).with_attr(SCHEDULED, True)
-        return self.func
+            func = _rebuild(self.func, self.name, self.match, self.plan, chip_of(self.target))
+        elif self.reason:
+            func = schedule_by_dlight(self.func, self.name, self.target).with_attr(_DECLINED, True)
+        else:
+            return self.func
+        return func.with_attr(SCHEDULED, True)
 
 
 def decide(func: Any, name: str, target: Any, config: Any = None) -> Decision:

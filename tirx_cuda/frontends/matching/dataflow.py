@@ -1,6 +1,6 @@
 """Reading a loop nest as one expression: what each element of the output is, in terms of the parameters."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,23 @@ def find(kinds: Any, value: Any) -> list[Any]:
     found: list[Any] = []
     tvm_ffi.structural_walk(value, (kinds, found.append))
     return found
+
+
+def rewrite(value: Expr, kinds: Any, change: Callable[[Any], Expr], order: str = "post") -> Expr:
+    """`structural_map`, for a `change` that may raise. An exception that passes through TVM's can corrupt the heap."""
+    failures: list[Exception] = []
+
+    def visit(node: Any) -> Expr:
+        try:
+            return node if failures else change(node)
+        except Exception as failure:
+            failures.append(failure)
+            return node
+
+    result = tvm_ffi.structural_map(value, (kinds, visit), order=order)
+    if failures:
+        raise failures[0]
+    return result
 
 
 def substitute(value: Expr, values: Mapping[Any, Expr]) -> Expr:
@@ -217,7 +234,7 @@ class _Reader:
                 return self._load(node, scope, is_update=node.source.same_as(writing))
             return cast(scope.names[node], dtype_of(node)) if node in scope.names else node
 
-        return tvm_ffi.structural_map(value, ((tvm.ir.Var, tvm.ir.TensorLoad), visit))
+        return rewrite(value, (tvm.ir.Var, tvm.ir.TensorLoad), visit)
 
     def _load(self, load: Any, scope: _Scope, is_update: bool) -> Expr:
         buffer, defined = load.source, self.definitions.get(load.source)

@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 
 from ...nvgpu.packing import NARROW_FLOATS
 from ...nvgpu.statements import Expr, cast
 from ...schedules import Epilogue, Input
 from ...schedules.expressions import retype_floats
-from .dataflow import as_sum, find, substitute
+from .dataflow import as_sum, find, rewrite, substitute
 from .indices import Atom, NoMatch, Space, dtype_of
 from .products import PROMOTED, Product, read_product
 
@@ -57,7 +56,7 @@ class Tail:
                 return self._loads.setdefault(self._key(node), (tirx.Var("input", dtype_of(node)), node))[0]
             return self._abstract_sum(read_product(self._space, node)) if as_sum(node) else node
 
-        return tvm_ffi.structural_map(value, ((tvm.ir.TensorLoad, tvm.ir.Call), visit), order="pre")
+        return rewrite(value, (tvm.ir.TensorLoad, tvm.ir.Call), visit, order="pre")
 
     def _abstract_sum(self, product: Product) -> Expr:
         key = (

@@ -1,0 +1,6 @@
+"""The templates for whole models: a Relax pipeline, a pass, a dlight rule and a report."""
+
+from .passes import DispatchMatmuls, MatmulRule, pipeline, report
+from .reports import MatmulReport, Report
+
+__all__ = ["DispatchMatmuls", "MatmulReport", "MatmulRule", "Report", "pipeline", "report"]

@@ -1,0 +1,213 @@
+"""Which neighbours each matmul takes in. The matcher is the judge: a group stands if it is still a fast `Gemm`."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+from ..backend.targets import Chip
+from ..frontends.matching import NoMatch, match, resembles_matmul
+from ..frontends.matching.dataflow import find
+from ..schedules import Gemm, PortableConfig
+from ..schedules.templates import legal_configs
+from .graph import Node, splice
+
+MAX_DEPTH = 6  # of the ops before an operand
+MAX_TAIL = 32  # ops after the sum
+
+Group = frozenset[Node]
+Result = TypeVar("Result")
+
+
+class ByStructure(Generic[Result]):
+    """A function of `PrimFunc`s that remembers its results. A model's layers repeat, under other names."""
+
+    def __init__(self, compute: Callable[..., Result]) -> None:
+        self._compute = compute
+        self._known: dict[int, list[tuple[Any, Result]]] = {}
+
+    def __call__(self, func: Any, *rest: Any) -> Result:
+        alike = self._known.setdefault(tvm_ffi.structural_hash(func), [])
+        for other, result in alike:
+            if tvm_ffi.structural_equal(func, other):
+                return result
+        alike.append((func, self._compute(func, *rest)))
+        return alike[-1][1]
+
+
+class _Cost(NamedTuple):
+    """What a neighbour must not raise: a copy is cheaper than a slower matmul."""
+
+    is_slow: bool
+    host_loops: int
+    batch: float  # it grows as rows or columns are cut up
+    operand_bytes: int
+    is_out_unaligned: bool
+    ragged_operands: int
+    matrices_read: int  # by the epilogue. Only a tail may raise it
+
+    def is_within(self, other: "_Cost") -> bool:
+        return all(ours <= theirs for ours, theirs in zip(self, other, strict=True))
+
+
+def _cost_of(func: Any, chip: Chip) -> _Cost | None:
+    """None if no template takes it."""
+    try:
+        found = match(func)
+    except NoMatch:
+        return None
+    problem = found.problem
+    if (is_slow := _is_slow(problem, chip)) is None:
+        return None
+    return _Cost(
+        is_slow,
+        len(found.host_loops),
+        problem.extents["b"] or math.inf,
+        problem.a.size,
+        not problem.tma_can_read(problem.out),
+        sum(each in problem.ragged_operands() for each in (problem.a, problem.weights[0], problem.out)),
+        sum(set("mn") <= set(each.axes or "") for each in problem.epilogue_inputs),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_slow(problem: Gemm, chip: Chip) -> bool | None:
+    is_slow = None
+    for config in legal_configs(problem, chip):
+        if not isinstance(config, PortableConfig):
+            return False
+        is_slow = True
+    return is_slow
+
+
+class Fuser:
+    def __init__(self, chip: Chip, attrs: Mapping[str, Any]) -> None:
+        judge = ByStructure(lambda func: _cost_of(func.with_attr(dict(attrs)), chip))
+        self._cost = functools.cache(lambda group: judge(splice(group)[0]))
+        self.is_matmul = functools.cache(lambda func: _is_plain(func) and resembles_matmul(func))
+
+    def groups(self, nodes: Mapping[Any, Node]) -> list[Group]:
+        """One for each matmul, or gated pair, that a template takes. Its last node is its only output.
+
+        What comes after a matmul is in one group at most. What comes before may be in several.
+        """
+        matmuls = [node for node in nodes.values() if node.func is not None and self.is_matmul(node.func)]
+        seeds = {node: seed for node in matmuls if (seed := self._seed(nodes, node))}
+        used, owned = frozenset(each for node, seed in seeds.items() for each in seed - {node}), frozenset[Node]()
+        found = []
+        for matmul in seeds:
+            if matmul not in owned:
+                group, tail = self._take_tail(nodes, matmul, seeds, used, owned)
+                used, owned = used | group, owned | tail
+                found.append((group, tail - seeds.keys()))
+        return [self._take_inputs(nodes, group, _inputs(tail), owned) for group, tail in found]
+
+    def _seed(self, nodes: Mapping[Any, Node], matmul: Node) -> Group:
+        """The matmul, with as much before it as it takes to match: float8 that is cast to float32 does not alone."""
+        alone = frozenset([matmul])
+        groups = itertools.chain([alone], _ancestors(nodes, alone, matmul.inputs, frozenset()))
+        return next((group for group in groups if self._cost(group)), frozenset())
+
+    def _take_inputs(self, nodes: Mapping[Any, Node], group: Group, tensors: list[Any], barred: Group) -> Group:
+        """Transposes, reshapes, casts and decoding, which cost nothing here, even if others use them too."""
+        for tensor in tensors:
+            before = self._cost(group)
+            for wider in reversed(list(_ancestors(nodes, group, [tensor], barred))):
+                if before and (after := self._cost(wider)) and after.is_within(before):
+                    group = wider
+                    break
+        return group
+
+    def _take_tail(
+        self, nodes: Mapping[Any, Node], matmul: Node, seeds: Mapping[Node, Group], used: Group, owned: Group
+    ) -> tuple[Group, Group]:
+        """The group, and those of its nodes that no other may have."""
+
+        def with_operands(node: Node) -> Group:
+            return self._take_inputs(nodes, seeds[node], _inputs(seeds[node]), owned)
+
+        head = with_operands(matmul)
+        before = self._cost(head)
+        for tail in reversed(list(_tails(matmul, used))):
+            pairs = [(tail | path, with_operands(twin)) for twin, path in _twins(nodes, tail, seeds, used)]
+            for own, theirs in [*pairs, (tail, frozenset())]:
+                after = self._cost(head | own | theirs)
+                if before and after and after._replace(matrices_read=0).is_within(before):
+                    return head | own | theirs, own
+        return head, frozenset([matmul])
+
+
+def _is_plain(func: Any) -> bool:
+    return not func.attrs.get("tirx.is_scheduled", False)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_elementwise(func: Any, *, cheap: bool = False) -> bool:
+    """Each output is an expression of some inputs. A `cheap` one calls no function of mathematics."""
+    if func is None:
+        return True
+    stores, calls = find(tirx.BufferStore, func.body), find(tvm.ir.Call, func.body)
+    is_once = len({store.buffer for store in stores}) == len(stores)
+    is_cheap = all(getattr(call.op, "name", "").endswith(("if_then_else", "reinterpret")) for call in calls)
+    return _is_plain(func) and is_once and (is_cheap or not cheap)
+
+
+def _inputs(group: Group) -> list[Any]:
+    own = {node.var for node in group}
+    ordered = sorted(group, key=lambda node: node.position)
+    return list(dict.fromkeys(each for node in ordered for each in node.inputs if each not in own))
+
+
+def _ancestors(nodes: Mapping[Any, Node], group: Group, tensors: list[Any], barred: Group) -> Iterator[Group]:
+    """The group, with one more layer of what makes the tensors each time."""
+    for _ in range(MAX_DEPTH):
+        layer = {nodes[each] for each in tensors if each in nodes}
+        layer |= {nodes[node.inputs[0]] for node in layer if node.func is None}
+        sources = {node: nodes[node.inputs[0]] if node.func is None else node for node in layer - group}
+        layer = {
+            node for node, call in sources.items() if call not in barred and _is_elementwise(call.func, cheap=True)
+        }
+        if not layer:
+            return
+        group |= layer
+        tensors = [each for node in layer for each in node.inputs]
+        yield group
+
+
+def _tails(matmul: Node, taken: Group) -> Iterator[Group]:
+    """Ever longer sets of the matmul and what follows from it, of which only the last node is used elsewhere."""
+    tail = {matmul}
+    while len(tail) <= MAX_TAIL:
+        users = {user for node in tail for user in node.users} - tail
+        ahead = sorted((user for user in users if user is not None), key=lambda node: node.position)
+        if None in users or not ahead or ahead[0] in taken or not _is_elementwise(ahead[0].func):
+            return
+        tail.add(last := ahead[0])
+        if isinstance(last.var.ty, relax.TensorType) and all(set(node.users) <= tail for node in tail - {last}):
+            yield frozenset(tail)
+
+
+def _twins(
+    nodes: Mapping[Any, Node], tail: Group, matmuls: Mapping[Node, Group], taken: Group
+) -> Iterator[tuple[Node, Group]]:
+    """Other matmuls that only the tail uses, each with the nodes on its way there."""
+    feeders: set[Node] = set()
+    waiting = [nodes[each] for each in _inputs(tail) if each in nodes]
+    while waiting and len(feeders) < MAX_TAIL:
+        waiting.sort(key=lambda node: node.position)
+        node = waiting.pop()
+        if node in feeders or node in taken or not set(node.users) <= tail | feeders:
+            continue
+        if node in matmuls:
+            path = {node}
+            for each in sorted(feeders, key=lambda node: node.position):
+                path |= {each} if any(nodes.get(tensor) in path for tensor in each.inputs) else set()
+            yield node, frozenset(path)
+        elif _is_elementwise(node.func):
+            feeders.add(node)
+            waiting += [nodes[each] for each in node.inputs if each in nodes]

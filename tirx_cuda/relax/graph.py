@@ -1,0 +1,135 @@
+"""A block's `call_tir`s as a graph, and several of them as one function."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+
+from ..backend.artifact import is_call_to
+from ..frontends.matching.dataflow import find
+
+
+@dataclass(eq=False)
+class Node:
+    """A binding that calls a `PrimFunc`, or that picks one output of such a call."""
+
+    binding: Any
+    position: int
+    func: Any  # None where it picks an output
+    inputs: list[Any]  # tensors, or that tuple
+    users: list["Node | None"] = field(default_factory=list)  # None is any use that is not a node of the graph
+
+    @property
+    def var(self) -> Any:
+        return self.binding.var
+
+    @property
+    def name(self) -> str:
+        return str(self.binding.value.args[0].name_hint)
+
+
+def called_function(mod: Any, value: Any) -> Any:
+    """The `PrimFunc` of a `call_tir`, else None."""
+    func = mod[value.args[0]] if is_call_to(value, "relax.call_tir") else None
+    return func if isinstance(func, tirx.PrimFunc) else None
+
+
+def _outputs(call: Any) -> list[Any]:
+    return list(call.ty_args[0].fields) if isinstance(call.ty_args[0], tvm.ir.TupleType) else [call.ty_args[0]]
+
+
+def _shape(ty: Any) -> list[Any] | None:
+    is_known = isinstance(ty, relax.TensorType) and isinstance(ty.shape, relax.ShapeExpr) and ty.dtype is not None
+    return list(ty.shape.values) if is_known else None
+
+
+def _sizes(func: Any, call: Any) -> dict[Any, Any] | None:
+    """The callee's sizes and scalars in the caller's terms, if its buffers are just the caller's tensors."""
+    arguments, values = list(call.args[1].fields), {}
+    types = [each.ty for each in arguments] + _outputs(call)
+    if len(types) != len(func.params):
+        return None
+    for at, (parameter, ty) in enumerate(zip(func.params, types, strict=True)):
+        if not tirx.is_buffer_var(parameter):
+            if not isinstance(ty, tvm.ir.PrimType):
+                return None
+            values[parameter] = arguments[at]
+        elif (shape := _shape(ty)) is None or len(shape) != len(parameter.shape) or parameter.strides:
+            return None
+        else:
+            pairs = zip(parameter.shape, shape, strict=True)
+            values |= {size: given for size, given in pairs if isinstance(size, tvm.ir.Var)}
+    shapes = [[*each.shape, each.elem_offset] for each in func.params if tirx.is_buffer_var(each)]
+    return values if all(var in values for var in find(tvm.ir.Var, shapes)) else None
+
+
+def read_graph(mod: Any, bindings: Sequence[Any], others: Iterable[Any]) -> dict[Any, Node]:
+    """The nodes among `bindings`, by variable. `others` is all else that can use them."""
+    nodes: dict[Any, Node] = {}
+    rest = list(others)
+    for position, binding in enumerate(bindings):
+        value, func = binding.value, called_function(mod, binding.value)
+        if isinstance(binding, relax.VarBinding) and func is not None and _sizes(func, value) is not None:
+            inputs = [each for each in value.args[1].fields if isinstance(each.ty, relax.TensorType)]
+        elif (
+            isinstance(binding, relax.VarBinding)
+            and isinstance(value, tvm.ir.TupleGetItem)
+            and value.tuple_value in nodes
+        ):
+            inputs = [value.tuple_value]
+        else:
+            rest.append(value)
+            continue
+        node = nodes[binding.var] = Node(binding, position, func, inputs)
+        for each in inputs:
+            if each in nodes:
+                nodes[each].users.append(node)
+            elif not isinstance(each, tvm.ir.Var):
+                rest.append(each)
+    for var in find(tvm.ir.Var, rest):
+        if var in nodes:
+            nodes[var].users.append(None)
+    return nodes
+
+
+def splice(group: Iterable[Node]) -> tuple[Any, list[Any]]:
+    """One function that computes the last node from what the group reads, and the arguments to call it with."""
+    nodes = sorted(group, key=lambda node: node.position)
+    buffers: dict[Any, list[Any]] = {}
+    arguments, allocated, bodies, scalars = [], [], [], []
+
+    def declare(key: Any, types: list[Any]) -> list[Any]:
+        name = key.name if isinstance(key, tvm.ir.Var) else "constant"
+        buffers[key] = [tirx.decl_buffer(_shape(ty), str(ty.dtype), name, layout=None) for ty in types]
+        return buffers[key]
+
+    for node in nodes:
+        call = node.binding.value
+        if node.func is None:
+            buffers[node.var] = [buffers[call.tuple_value][call.index]]
+            continue
+        for each in node.inputs:
+            if each not in buffers:
+                arguments.append(each)
+                declare(each, [each.ty])
+        callee = tvm.s_tir.renew_defs(node.func)  # the group may call it twice
+        sizes = {var: size.astype(var.ty.dtype) for var, size in (_sizes(callee, call) or {}).items()}
+        tensors = [*(buffers[each][0] for each in node.inputs), *declare(node.var, _outputs(call))]
+        values = sizes | dict(zip(filter(tirx.is_buffer_var, callee.params), tensors, strict=True))
+        body = tvm_ffi.structural_map(callee.body, (tvm.ir.Var, lambda var, values=values: values.get(var, var)))
+        if isinstance(body, tvm.s_tir.SBlockRealize) and body.block.name_hint == "root":
+            allocated += body.block.alloc_buffers
+            body = body.block.body
+        allocated += buffers[node.var] * (node is not nodes[-1])
+        scalars += find(tvm.ir.Var, [list(sizes.values()), [list(each.shape) for each in tensors]])
+        bodies.append(body)
+    inputs, outputs = [buffers[each][0] for each in arguments], buffers[nodes[-1].var]
+    stated = {size for each in inputs + outputs for size in each.shape}
+    scalars = [var for var in dict.fromkeys(scalars) if var not in stated]
+    body = bodies[0] if len(bodies) == 1 else tirx.SeqStmt(bodies)
+    root = tvm.s_tir.SBlockRealize([], True, tvm.s_tir.SBlock([], [], [], "root", body, alloc_buffers=allocated))
+    func = tirx.PrimFunc([*inputs, *scalars, *outputs], root).with_attr({"s_tir": True, "tirx.noalias": True})
+    return tvm.s_tir.renew_defs(func), [*arguments, *scalars]

@@ -1,0 +1,193 @@
+"""The pass, the dlight rule, and the pipeline that is made of them."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+from tvm.relax.backend.cuda import pipeline as stock
+from tvm.s_tir.dlight import ScheduleRule
+
+from ..backend import targets
+from ..backend.artifact import is_call_to
+from ..frontends.matching.dataflow import rewrite
+from ..frontends.matching.match import FAST_ACCUMULATE, TF32
+from ..frontends.scheduling import Decision, decide
+from .fusion import ByStructure, Fuser
+from .graph import Node, called_function, read_graph, splice
+from .reports import MatmulReport, Report
+
+_IN_PLACE = ("relax.call_tir_inplace", "relax.call_inplace_packed")
+_OPAQUE = {"op_pattern": 8}  # TVM's own fusion leaves such a function alone
+
+
+def _resolve(target: Any) -> Any:
+    return targets.resolve(tvm.target.Target.current() if target is None else target)
+
+
+def _bound(decision: Decision) -> Any:
+    """Scheduled, and with its target, so that our lowering takes it whatever the module is built for."""
+    return decision.scheduled().with_attr("target", decision.target)
+
+
+@tvm.transform.module_pass(opt_level=0, name="tirx_cuda.DispatchMatmuls")
+class DispatchMatmuls:
+    """Fuse each matmul with its neighbours, and give it a template's kernels. Run it after `LegalizeOps`.
+
+    Without a `target` it takes the current one. `report` then describes the last module that it ran on.
+    """
+
+    def __init__(self, target: Any = None, *, tf32: bool = False, fast_accumulate: bool = False) -> None:
+        self._target = target
+        self._attrs = {key: True for key, value in ((TF32, tf32), (FAST_ACCUMULATE, fast_accumulate)) if value}
+        self.report = Report()
+
+    def transform_module(self, mod: Any, _context: Any) -> Any:
+        dispatch = _Dispatch(relax.transform.CanonicalizeBindings()(mod), _resolve(self._target), self._attrs)
+        result = dispatch.run()
+        self.report = Report(dispatch.entries)
+        return result
+
+
+class _Dispatch:
+    """One run of the pass."""
+
+    def __init__(self, mod: Any, target: Any, attrs: dict[str, Any]) -> None:
+        self._mod, self._target, self._attrs = mod, target, attrs
+        self._builder = relax.BlockBuilder(mod)
+        self._fuser = Fuser(targets.chip_of(target), attrs)
+        self._kernel = ByStructure(self._add_kernel)
+        self.entries: list[MatmulReport] = []
+
+    def run(self) -> Any:
+        for name, func in self._mod.functions_items():
+            # What `Primitive` and `Codegen` mark belongs to another pass.
+            if isinstance(func, relax.Function) and not {"Primitive", "Codegen"} & set(func.attrs.keys()):
+                change = functools.partial(self._rewrite, function=name.name_hint)
+                self._builder.update_func(name, rewrite(func, relax.SeqExpr, change))
+        return relax.transform.DeadCodeElimination()(self._builder.get())
+
+    def _rewrite(self, body: Any, function: str) -> Any:
+        groups: dict[Any, Sequence[Node]] = {}
+        stretches = list(_stretches(body))
+        for stretch in stretches:
+            if any(self._is_matmul(binding) for binding in stretch):
+                others = [binding.value for each in stretches if each is not stretch for binding in each]
+                for group in self._fuser.groups(read_graph(self._mod, stretch, [body.body, *others])):
+                    nodes = sorted(group, key=lambda node: node.position)
+                    groups[nodes[-1].var] = nodes
+        absorbed = {node.var for nodes in groups.values() for node in nodes}
+
+        def replace(binding: Any) -> Any:
+            if len(nodes := groups.get(binding.var, ())) > 1:
+                ops = [node.name for node in nodes if node.func is not None]
+                return self._call(binding, function, ops, *splice(nodes))
+            if not (nodes or (self._is_matmul(binding) and binding.var not in absorbed)):
+                return binding
+            callee, arguments = binding.value.args
+            func = self._mod[callee].without_attr("global_symbol")
+            return self._call(binding, function, [callee.name_hint], func, list(arguments.fields))
+
+        return relax.SeqExpr([type(block)([*map(replace, block.bindings)]) for block in body.blocks], body.body)
+
+    def _is_matmul(self, binding: Any) -> bool:
+        func = called_function(self._mod, binding.value)
+        return isinstance(binding, relax.VarBinding) and func is not None and self._fuser.is_matmul(func)
+
+    def _call(self, binding: Any, function: str, ops: list[str], func: Any, arguments: list[Any]) -> Any:
+        callee, decision = self._kernel(func.with_attr(self._attrs), ops)
+        self.entries.append(
+            MatmulReport(
+                function=function,
+                variable=binding.var.name,
+                kernel=decision.name,
+                ops=tuple(ops),
+                problem=decision.match and decision.match.problem,
+                configs=tuple(decision.choices or ()),
+                reason=decision.reason,
+            )
+        )
+        call = tvm.ir.Call("relax.call_tir", [callee, relax.Tuple(arguments)], ty_args=[binding.var.ty])
+        return relax.VarBinding(binding.var, self._builder.normalize(call)) if callee else binding
+
+    def _add_kernel(self, func: Any, ops: list[str]) -> tuple[Any, Decision]:
+        """The new function's name, which is None if no template takes it."""
+        taken = {each.name_hint for each in self._builder.get().get_global_vars()}
+        stem = "gemm_" + "_".join(dict.fromkeys(op.rstrip("0123456789") for op in ops))[:60]
+        name = next(name for count in itertools.count() if (name := f"{stem}{count or ''}") not in taken)
+        decision = decide(func, name, self._target)
+        if decision.match is None:
+            return None, decide(func, ops[0], self._target)
+        decision.warn()
+        return self._builder.add_func(_bound(decision).with_attr(_OPAQUE), name), decision
+
+
+def _stretches(body: Any) -> Iterator[list[Any]]:
+    """Runs of bindings in which no tensor changes, so that a read can be put off."""
+    for block in body.blocks:
+        stretch: list[Any] = []
+        for binding in block.bindings:
+            if any(is_call_to(binding.value, op) for op in _IN_PLACE) or relax.analysis.contains_impure_call(
+                binding.value
+            ):
+                yield from (stretch, [binding])
+                stretch = []
+            else:
+                stretch.append(binding)
+        yield stretch
+
+
+class MatmulRule(ScheduleRule):  # type: ignore[misc]
+    """For `dlight.ApplyDefaultSchedule`, before its own rules. It takes a function as it comes, and fuses nothing."""
+
+    def apply(self, func: Any, target: Any, tunable: bool) -> Any:
+        if not isinstance(func, tirx.PrimFunc) or target.kind.name != "cuda":
+            return None
+        decision = decide(func, str(func.attrs.get("global_symbol", "matmul")), targets.resolve(target))
+        decision.warn()
+        return tvm.s_tir.Schedule(_bound(decision)) if decision.match else None
+
+
+def _legalize(target: Any) -> list[Any]:
+    return [
+        *stock.library_dispatch_passes(target),
+        relax.transform.LegalizeOps(),
+        relax.transform.AnnotateTIROpPattern(),
+        relax.transform.FoldConstant(),
+    ]
+
+
+def pipeline(target: Any = None, *, tf32: bool = False, fast_accumulate: bool = False) -> Any:
+    """TVM's pipeline for CUDA, with the templates in it. `relax_pipeline="tirx_cuda"` names it."""
+
+    def run(mod: Any, _context: Any) -> Any:
+        chosen = _resolve(target)
+        dispatch = DispatchMatmuls(chosen, tf32=tf32, fast_accumulate=fast_accumulate)
+        with chosen:
+            fuse = [*_legalize(chosen), dispatch, relax.transform.FuseOps(), relax.transform.FuseTIR()]
+            mod = _schedule_the_rest(tvm.transform.Sequential(fuse)(mod), chosen)
+            return tvm.transform.Sequential(stock.dataflow_lower_passes(chosen) + stock.finalize_passes(chosen))(mod)
+
+    return tvm.transform.module_pass(run, opt_level=0, name="tirx_cuda")
+
+
+def _schedule_the_rest(mod: Any, target: Any) -> Any:
+    for name, func in mod.functions_items():
+        if isinstance(func, tirx.PrimFunc) and not func.attrs.get("tirx.is_host_func", False):
+            given = func.attrs.get("target")
+            if given is None or given.kind.name == "cuda":
+                decision = decide(func, name.name_hint, target)
+                decision.warn()
+                mod[name] = _bound(decision)
+    return mod
+
+
+def report(mod: Any, target: Any = None, *, tf32: bool = False, fast_accumulate: bool = False) -> Report:
+    """What `pipeline` does with each matmul of a module. It compiles no kernel."""
+    chosen = _resolve(target)
+    dispatch = DispatchMatmuls(chosen, tf32=tf32, fast_accumulate=fast_accumulate)
+    with chosen:
+        tvm.transform.Sequential([*_legalize(chosen), dispatch])(mod)
+    return dispatch.report
