@@ -10,7 +10,7 @@ EDGES = [0, 1, 2, 7, 8, 15, 16, 24, 31, 32, 33, 63, 64, 255, 256, 0x7FFF, 0x8000
 
 
 def evaluate(statement, rows):
-    """Runs a statement for each row of three integers. a16, a32 and a64 are the first, b and c the others, d the result."""
+    """Runs a statement on rows of three integers. a16, a32 and a64 are the first, b and c the others, d the result."""
     names = re.sub(r"(?<= |{)([abcd])(16|32|64)\b", r"%\1_\2", statement)
     inputs = "".join(
         f"ld.global.b{bits} %{name}_{bits}, [%d1+{8 * i}];" for i, name in enumerate("abc") for bits in (16, 32, 64)

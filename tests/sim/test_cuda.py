@@ -44,7 +44,9 @@ def test_local_memory_and_generic_pointers():
     source = """
     __noinline__ void sort(short* items, int count) {
         for (int i = 1; i < count; i++)
-            for (int j = i; j && items[j - 1] > items[j]; j--) { short x = items[j]; items[j] = items[j - 1]; items[j - 1] = x; }
+            for (int j = i; j && items[j - 1] > items[j]; j--) {
+                short x = items[j]; items[j] = items[j - 1]; items[j - 1] = x;
+            }
     }
     extern "C" __global__ void kernel(short* rows) {
         __shared__ short shared[32][9];

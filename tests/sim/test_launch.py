@@ -121,7 +121,8 @@ def test_malformed_or_unknown_ptx_is_an_error_with_its_line_even_if_it_never_run
 SAMPLE = """mad.wide.u32 %d1, %t, 4, %a0; ld.global.v2.u16 {%h0, %h1}, [%d1]; mov.b32 %r1, {%h0, %h1};
 cvt.rn.f32.s32 %r2, %r1; fma.rn.f32 %r2, %r2, 0f40000000, %r2; shfl.sync.bfly.b32 %r3|%p1, %r2, 1, 31, -1;
 setp.lt.and.f32 %p0, %r2, %r3, %p1; @%p0 bra END; atom.global.add.u32 %r4, [%d1], 1; END: bar.sync 0, 32;
-cvt.rn.f16x2.f32 %r5, %r2, %r3; mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%r6, %r7}, {%r5, %r5}, {%r5}, {%r1, %r1};
+cvt.rn.f16x2.f32 %r5, %r2, %r3;
+mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%r6, %r7}, {%r5, %r5}, {%r5}, {%r1, %r1};
 cp.async.ca.shared.global [%s], [%a0], 4; mbarrier.init.shared.b64 [%s+8], 1; mul.wide.s32 %d2, %r1, 3;"""
 
 

@@ -1,4 +1,4 @@
-"""Matrix instructions and copies in the forms that no oracle's kernel has, against layouts written out element by element."""
+"""Matrix instructions and copies in forms that no oracle has, against layouts written out element by element."""
 
 import numpy as np
 import pytest
@@ -15,18 +15,19 @@ def registers(first, count):
     return "{" + ", ".join(f"%r{first + i}" for i in range(count)) + "}"
 
 
-def run_on_registers(body, words, outputs, image=None, *more, **options):
-    """Thread t starts with words[t] from %r0 on, and shared memory with the image. Returns its registers from %r100 on."""
+def run_on_registers(body, words, outputs, image=None, ctas=1, **options):
+    """Thread t starts with words[t] from %r0 on, and each CTA with its part of the image. Returns %r100 and on."""
     (threads, count), image = words.shape, np.zeros(16, np.uint8) if image is None else image
-    out = np.zeros((threads, outputs), np.uint32)
+    out, size = np.zeros((ctas * threads, outputs), np.uint32), image.size // ctas
     loads = "".join(f"ld.global.u32 %r{i}, [%d0+{4 * i}];" for i in range(count))
     stores = "".join(f"st.global.u32 [%d1+{4 * i}], %r{100 + i};" for i in range(outputs))
     run_ptx(
-        f"""mad.wide.u32 %d0, %t, {4 * count}, %a0; mad.wide.u32 %d1, %t, {4 * outputs}, %a1; {loads} {INIT}
-        @%p0 mbarrier.arrive.expect_tx.shared.b64 _, [%s+65528], {image.size}; bar.sync 0;
-        @%p0 cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%s], [%a2], {image.size}, [%s+65528];
+        f"""mad.wide.u32 %d0, %t, {4 * count}, %a0; {loads} {INIT} mad.wide.u32 %d2, %rank, {size}, %a2;
+        mad.lo.u32 %r99, %rank, {threads}, %t; mad.wide.u32 %d1, %r99, {4 * outputs}, %a1;
+        @%p0 mbarrier.arrive.expect_tx.shared.b64 _, [%s+65528], {size}; bar.sync 0;
+        @%p0 cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%s], [%d2], {size}, [%s+65528];
         {WAIT} bar.sync 0; {body} {stores}""",
-        words, out, image, *more, block=threads, **options,
+        words, out, image, block=threads, grid=ctas, cluster=ctas, **options,
     )  # fmt: skip
     return out
 
@@ -80,7 +81,8 @@ def test_wgmma_in_every_layout(swizzle, transposed):
     (image_a, desc_a), (image_b, desc_b) = (canonical(x, 0, swizzle, transposed) for x in (a, b))
     mode = {0: 0, 128: 1, 64: 2, 32: 3}[swizzle] << 62
     moves = "".join(f"mov.b32 %r{100 + i}, %r{i};" for i in range(36))
-    body = f"""{moves} wgmma.fence.sync.aligned; wgmma.mma_async.sync.aligned.m64n72k16.f32.f16.f16 {registers(100, 36)},
+    body = f"""{moves} wgmma.fence.sync.aligned;
+        wgmma.mma_async.sync.aligned.m64n72k16.f32.f16.f16 {registers(100, 36)},
         {desc_a | mode}, {desc_b + 1024 | mode}, 1, -1, 1, {transposed:d}, {transposed:d};
         wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"""
     out = run_on_registers(body, fragment(c, 128, 36, c_place), 36, np.concatenate([image_a[:16384], image_b]))
@@ -129,7 +131,8 @@ def test_mma_on_pairs_of_quads():
     a, b, c = integers((4, 8, 4), "float16"), integers((4, 4, 8), "float16", 1), integers((4, 8, 8), "float16", 2)
     lanes = [(lane // 4 % 4, lane % 4, lane // 16 * 4, lane) for lane in range(32)]
     words = np.array([[*a[p, up : up + 4, t], *b[p, :, up + t], *c[p, up + t]] for p, t, up, _ in lanes])
-    body = f"mma.sync.aligned.m8n8k4.col.col.f32.f16.f16.f16 {registers(100, 8)}, {{%r0, %r1}}, {{%r2, %r3}}, {registers(4, 4)};"
+    operands = ", ".join(registers(*each) for each in ((100, 8), (0, 2), (2, 2), (4, 4)))
+    body = f"mma.sync.aligned.m8n8k4.col.col.f32.f16.f16.f16 {operands};"
     out, d = run_on_registers(body, words.view(np.uint32), 8).view(np.float32), product(a, b) + c
     expected = [
         [d[p, up + lane % 2 + (i & 2), (i & 4) + (lane & 2) + i % 2] for i in range(8)] for p, _, up, lane in lanes
@@ -195,16 +198,18 @@ def test_asynchronous_stores_and_reductions_into_a_peer():
     assert x.tolist() == [1, 7, 15, 20, 4, 7, 15, 20]
 
 
-def run_on_tensor_memory(body, words, columns, image):
-    """%r90 is the first column, and %r91 its address for this warp. Returns the first `columns` of each lane."""
-    body = f"""setp.eq.u32 %p1, %w, 0; @%p1 tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%s+65520], 128;
+def run_on_tensor_memory(body, words, columns, image, ctas=1):
+    """%r90 is the first column, %r91 its address for this warp, and %p0 the issuer. Returns `columns` of each lane."""
+    group, sync = f"cta_group::{ctas}", "barrier.cluster.arrive; barrier.cluster.wait;"
+    body = f"""setp.eq.u32 %p1, %w, 0; setp.eq.and.u32 %p0, %rank, 0, %p0; mov.b16 %h0, {2**ctas - 1};
+        @%p1 tcgen05.alloc.{group}.sync.aligned.shared::cta.b32 [%s+65520], 128;
         bar.sync 0; ld.shared.u32 %r90, [%s+65520]; mad.lo.u32 %r91, %w, 0x200000, %r90; mov.b32 %r92, 0;
         tcgen05.st.sync.aligned.32x32b.x128.b32 [%r91], {{{", ".join(["%r92"] * 128)}}};
-        tcgen05.wait::st.sync.aligned; bar.sync 0; {body}
-        @%p0 tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%s+65528];
+        tcgen05.wait::st.sync.aligned; {sync} {body}
+        @%p0 tcgen05.commit.{group}.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%s+65528], %h0;
         {wait_for("[%s+65528]", 1)} tcgen05.ld.sync.aligned.32x32b.x{columns}.b32 {registers(100, columns)}, [%r91];
-        tcgen05.wait::ld.sync.aligned; bar.sync 0; @%p1 tcgen05.dealloc.cta_group::1.sync.aligned.b32 %r90, 128;"""
-    return run_on_registers(body, words, columns, image, arch="sm_100a")
+        tcgen05.wait::ld.sync.aligned; {sync} @%p1 tcgen05.dealloc.{group}.sync.aligned.b32 %r90, 128;"""
+    return run_on_registers(body, words, columns, image, ctas, arch="sm_100a")
 
 
 NO_WORDS = np.zeros((128, 1), np.uint32)
@@ -252,6 +257,23 @@ def test_narrow_elements_with_a_and_the_scales_copied_to_tensor_memory(a_type, a
         [%r90], [%r90+64], {descriptor + 1024}, {form}, [%r90+80], [%r90+84], 0;"""
     out = run_on_tensor_memory(body, NO_WORDS, 32, np.concatenate([image_a[:16384], image_b[:4096], image_s[:4096]]))
     np.testing.assert_array_equal(out.view(np.float32), product(a.values, b.values.T))
+
+
+def test_a_pair_with_128_rows_keeps_each_half_of_n_and_of_its_scales_in_64_lanes():
+    a, b = block_scaled(128, 64, "e2m1", 16), block_scaled(128, 64, "e2m1", 16, seed=1)
+    images = []
+    for own in (slice(0, 64), slice(64, 128)):
+        scales_a = np.pad(np.hstack(np.split(a.scales[own], 2)), ((0, 0), (0, 8)))
+        scales_b = np.pad(b.scales.reshape(2, 2, 32, 4).transpose(0, 2, 1, 3).reshape(64, 8), ((0, 0), (0, 8)))
+        images += [canonical(x, 0, 0, False)[0][:8192] for x in (a.data[own], b.data[own], scales_a, scales_b)]
+    descriptor, form = canonical(a.data[:1], 0, 0, False)[1] | VERSION, 1 << 7 | 1 << 10 | 16 << 17 | 1 << 27
+    body = f"""@%p0 tcgen05.cp.cta_group::2.32x128b.warpx4 [%r90+64], {descriptor + 1024};
+        @%p0 tcgen05.cp.cta_group::2.64x128b.warpx2::01_23 [%r90+68], {descriptor + 1536};
+        @%p0 tcgen05.mma.cta_group::2.kind::mxf4nvf4.block_scale.block16
+        [%r90], {descriptor}, {descriptor + 512}, {form}, [%r90+64], [%r90+68], 0;"""
+    out = run_on_tensor_memory(body, NO_WORDS, 64, np.concatenate(images), ctas=2).view(np.float32)
+    expected = product(a.values, b.values.T).reshape(2, 64, 2, 64).transpose(0, 2, 1, 3)
+    np.testing.assert_array_equal(out.reshape(expected.shape), expected)
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,8 @@ class Allocator:
         return self._slots[key]
 
     def symbol(self, variable: Variable, space: str) -> Symbol:
-        symbol = Symbol(variable.name, space, variable.count * TYPE_BITS[variable.type] // 8, variable.align)
+        name = re.sub(r"^_ZZ\w+E\d+(?=[A-Za-z_])", "", variable.name)  # C++ puts the function's name first
+        symbol = Symbol(name, space, variable.count * TYPE_BITS[variable.type] // 8, variable.align)
         home = "global" if space == "const" else space
         if home == "global":
             symbol.address = global_address(FIRST_GLOBAL_WINDOW + len(self.program.symbols[home]))
