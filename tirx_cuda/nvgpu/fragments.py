@@ -36,6 +36,10 @@ class Fragment(Piece):
         block, group, half, pair = at
         return self.values[(block * self.groups + group) * 4 + half * 2 + pair]
 
+    def set(self, at: tuple[Expr, Expr, Expr, Expr], value: Expr) -> None:
+        """`fragment[at] = value`, which TVMScript allows only for buffers."""
+        assign(self[at], value)
+
     def row(self, block: Expr, half: Expr) -> Expr:
         return self.first_row + block * self.block_stride + half * 8 + self.lane // 4
 

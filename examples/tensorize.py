@@ -1,0 +1,58 @@
+"""A TensorIR matmul, scheduled by hand onto wgmma or mma.sync with `sch.tensorize`."""
+
+import numpy as np
+import tvm
+from tvm import te
+
+import tirx_cuda
+from tirx_cuda import tensor_intrin
+
+
+def linear(m, n, k, dtype):
+    a, b = te.placeholder((m, k), dtype, "A"), te.placeholder((n, k), dtype, "B")
+    r = te.reduce_axis((0, k), "r")
+    c = te.compute((m, n), lambda i, j: te.sum(a[i, r].astype("float32") * b[j, r].astype("float32"), r), "C")
+    return te.create_prim_func([a, b, c])
+
+
+def schedule(func, intrinsics, threads, tile_n, tile_k, groups=2):
+    """A CTA has `groups` warpgroups or warps of `threads` threads. Each takes `threads / 2` rows of the CTA's tile."""
+    sch = tvm.s_tir.Schedule(func)
+    i, j, k = sch.get_loops("C")
+    cta_i, group, i = sch.split(i, [None, groups, threads // 2])
+    cta_j, j = sch.split(j, [None, tile_n])
+    step, k = sch.split(k, [None, tile_k])
+    sch.reorder(cta_i, cta_j, group, step, i, j, k)
+    for loop, axis in ((cta_i, "blockIdx.y"), (cta_j, "blockIdx.x"), (group, "threadIdx.y")):
+        sch.bind(loop, axis)
+
+    # All threads copy A and B to shared memory, 16 bytes at a time, in the layout that the tensor cores read.
+    for operand in (0, 1):
+        copy = sch.cache_read("C", operand, "shared.dyn")
+        sch.compute_at(copy, step)
+        _, y, x, vector = sch.split(sch.fuse(*sch.get_loops(copy)[-2:]), [None, groups, threads, 8])
+        sch.bind(y, "threadIdx.y")
+        sch.bind(x, "threadIdx.x")
+        sch.vectorize(vector)
+        sch.transform_layout("C", ("read", operand), tensor_intrin.shared_layout)
+
+    store = sch.cache_write("C", 0, intrinsics.scope)
+    sch.reverse_compute_at(store, group)
+    init = sch.decompose_reduction("C", step)
+    sch.tensorize(sch.get_loops(init)[-2], intrinsics.init)
+    sch.tensorize(i, intrinsics.compute)
+    sch.tensorize(sch.get_loops(store)[-2], intrinsics.store)
+    return sch.mod["main"]
+
+
+if __name__ == "__main__":
+    a, b = (np.random.default_rng(0).integers(-2, 3, shape).astype("float16") for shape in ((128, 128), (64, 128)))
+    for target, intrinsics, threads in (
+        ("tirx_cuda/h100", tensor_intrin.wgmma(32, 64, "float16"), 128),
+        ("tirx_cuda/a100", tensor_intrin.mma_sync(32, 64, "float16"), 32),
+    ):
+        kernel = tirx_cuda.compile(schedule(linear(128, 64, 128, "float16"), intrinsics, threads, 32, 64), target)
+        c = np.full((128, 64), np.nan, "float32")
+        kernel.simulate(a, b, c)
+        np.testing.assert_array_equal(c, a.astype("float64") @ b.T)
+        print("Exact on the simulator:", kernel)

@@ -1,0 +1,59 @@
+"""Step 2: a producer warp fills a ring of stages, so that loads run while the tensor cores work."""
+
+from tutorial_check import check
+from tvm.script import tirx as T
+
+STAGES = 4
+
+
+def gemm(m, n, k):
+    steps, across = -(-k // 64), -(-n // 128)
+
+    @T.prim_func
+    def kernel(A: T.Buffer((m, k), "float16"), B: T.Buffer((n, k), "float16"), C: T.Buffer((m, n), "float16")):
+        cta = T.nvgpu.Cta(128 + 32)
+        a = T.nvgpu.Tiles(cta, STAGES, (128, 64), "float16")
+        b = T.nvgpu.Tiles(cta, STAGES, (128, 64), "float16")
+        c = T.nvgpu.Tiles(cta, 1, (128, 128), "float16")[0]
+        ring = T.nvgpu.Ring(cta, STAGES, readers=4)
+        a_map = T.nvgpu.TensorMap.of(cta, A, a[0].shape)
+        b_map = T.nvgpu.TensorMap.of(cta, B, b[0].shape)
+        c_map = T.nvgpu.TensorMap.of(cta, C, c.shape)
+
+        with cta.launch(T.ceildiv(m, 128) * across):
+            row = cta.index // across * 128
+            column = cta.index % across * 128
+            if cta.warp == 4:
+                if T.nvvm.elect_sync():
+                    writer = ring.writer()
+                    for step in range(steps):
+                        full = writer.acquire(a[0].size + b[0].size)
+                        a_map.load(a[writer.stage], (row, step * 64), full)
+                        b_map.load(b[writer.stage], (column, step * 64), full)
+                        writer.advance()
+            else:
+                reader = ring.reader()
+                sums = T.nvgpu.Accumulator(cta, 128, 128)
+                reader.wait()
+                sums.multiply(a[reader.stage], b[reader.stage].T, accumulate=False)
+                for _ in range(1, steps):
+                    previous = reader.stage
+                    reader.advance()
+                    reader.wait()
+                    sums.multiply(a[reader.stage], b[reader.stage].T)
+                    T.nvgpu.wait_for_products(pending=1)  # one product stays in flight
+                    reader.release(previous)
+
+                sums.result().store(c)
+                T.nvgpu.publish_shared()
+                cta.meet(128)  # the consumers alone
+                if cta.thread == 0:
+                    c_map.store(c, (row, column))
+                    T.nvgpu.commit_stores()
+                    T.nvgpu.wait_for_stores()
+
+    return kernel
+
+
+if __name__ == "__main__":
+    check(gemm(200, 136, 400), 200, 136, 400)

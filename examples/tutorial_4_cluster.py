@@ -1,0 +1,54 @@
+"""Step 4: a cluster of two CTAs takes two tiles, one above the other. Each loads half of B for both."""
+
+from tutorial_3_persistent import STAGES, multiply, store
+from tutorial_check import check
+from tvm.script import tirx as T
+
+
+def gemm(m, n, k, sms=132):
+    steps, down, across = -(-k // 64), -(-m // 256), -(-n // 256)
+    clusters = min(sms // 2, down * across)
+
+    @T.prim_func
+    def kernel(A: T.Buffer((m, k), "float16"), B: T.Buffer((n, k), "float16"), C: T.Buffer((m, n), "float16")):
+        cta = T.nvgpu.Cta(3 * 128, cluster=2)
+        a = T.nvgpu.Tiles(cta, STAGES, (128, 64), "float16")
+        b = T.nvgpu.Tiles(cta, STAGES, (256, 64), "float16")
+        c = T.nvgpu.Tiles(cta, 2, (64, 256), "float16")
+        ring = T.nvgpu.Ring(cta, STAGES, readers=8, multicast=True)  # a stage is free when both CTAs have read it
+        shares = T.nvgpu.RegisterShares(cta, (232, 232, 40))
+        a_map = T.nvgpu.TensorMap.of(cta, A, a[0].shape)
+        b_map = T.nvgpu.TensorMap.of(cta, B, (128, 64))
+        c_map = T.nvgpu.TensorMap.of(cta, C, c[0].shape)
+
+        with cta.launch(2 * clusters):
+            pair = cta.index // 2
+            own = cta.rank * 128  # a CTA whose rows lie past the end still owes its half of B
+            if cta.warpgroup == 2:
+                shares.claim(2)
+                if cta.thread == 256:
+                    writer = ring.writer()
+                    while pair < down * across:
+                        for step in range(steps):
+                            full = writer.acquire(a[0].size + b[0].size)
+                            a_map.load(a[writer.stage], (pair % down * 256 + own, step * 64), full)
+                            half = b[writer.stage].rows(own, 128)
+                            b_map.load(half, (pair // down * 256 + own, step * 64), full, multicast=0b11)
+                            writer.advance()
+                        pair += clusters
+            else:
+                shares.claim(0)
+                reader = ring.reader()
+                while pair < down * across:
+                    sums = T.nvgpu.Accumulator(cta, 64, 256)
+                    multiply(reader, sums, a, b, cta.warpgroup * 64, steps)
+                    row = pair % down * 256 + own + cta.warpgroup * 64
+                    store(cta, sums, c[cta.warpgroup], c_map, row, pair // down * 256)
+                    pair += clusters
+                T.nvgpu.wait_for_stores()
+
+    return kernel
+
+
+if __name__ == "__main__":
+    check(gemm(300, 264, 136, sms=2), 300, 264, 136)

@@ -1,0 +1,15 @@
+"""Step 5: the kernel of step 4 is one config of the Hopper template, which is schedules/hopper.py.
+
+The template adds any M, a tile order for L2, a smaller staging buffer that leaves room for a fourth stage,
+dependent launch, and checks of the arguments.
+"""
+
+from tutorial_check import check
+
+import tirx_cuda
+from tirx_cuda.schedules import HopperConfig
+
+if __name__ == "__main__":
+    problem = tirx_cuda.Gemm(m=None, n=264, k=136, dtype="float16", b_layout="nk")
+    config = HopperConfig(tile_m=128, tile_n=256, stages=4, consumers=2, cluster_m=2, band=8)
+    check(tirx_cuda.compile(problem, "tirx_cuda/h100", config), 300, 264, 136)

@@ -1,0 +1,19 @@
+"""How each step of the tutorial is checked."""
+
+import numpy as np
+
+import tirx_cuda
+
+
+def check(gemm, m, n, k):
+    """Small integers make every sum exact, so the kernel must give NumPy's very bits."""
+    kernel = gemm if isinstance(gemm, tirx_cuda.Kernel) else tirx_cuda.compile(gemm, "tirx_cuda/h100")
+    random = np.random.default_rng(0)
+    a, b = (random.integers(-2, 3, shape).astype("float16") for shape in ((m, k), (n, k)))
+    c = np.full((m, n), np.nan, "float16")
+    (variant,) = kernel.simulate(a, b, c)
+    np.testing.assert_array_equal(c, a.astype("float64") @ b.T)
+    print(
+        f"{m} x {n} x {k} is exact on the simulator: {variant.registers} registers, "
+        f"{variant.spill_bytes} bytes spilled, {variant.shared_bytes} bytes of shared memory."
+    )

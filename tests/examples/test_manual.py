@@ -1,0 +1,41 @@
+"""The tutorial's files and the manual's examples run as a reader would run them."""
+
+import re
+import runpy
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from support.sass import assert_clean
+
+import tirx_cuda
+from tirx_cuda.schedules.templates import TEMPLATES
+
+ROOT = Path(__file__).parents[2]
+FILES = [
+    *sorted(ROOT.glob("examples/tutorial_[0-9]*.py")),
+    ROOT / "examples/attention.py",
+    ROOT / "examples/tensorize.py",
+]
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
+def test_example_checks_itself_and_assembles_cleanly(path, monkeypatch, capsys):
+    kernels, compile = [], tirx_cuda.compile
+    monkeypatch.setattr(tirx_cuda, "compile", lambda *args: kernels.append(compile(*args)) or kernels[-1])
+    monkeypatch.syspath_prepend(path.parent)
+    runpy.run_path(str(path), run_name="__main__")
+    assert capsys.readouterr().out.count("on the simulator") == len(kernels) > 0
+    for kernel in kernels:
+        assert_clean(kernel)
+
+
+@pytest.mark.parametrize(("page", "count"), [("extending", 2), ("pytorch", 1)])
+def test_page(page, count):
+    if page == "pytorch":
+        pytest.importorskip("torch")
+    blocks = re.findall(r"```python\n(.*?)```", ROOT.joinpath(f"docs/{page}.md").read_text("utf-8"), re.DOTALL)
+    assert len(blocks) == count
+    with mock.patch.dict(TEMPLATES):
+        for block in blocks:
+            exec(block, {"__name__": "__main__"})
