@@ -116,7 +116,7 @@ def match(d: Decoder) -> Run:
 @instruction("elect.sync")
 def elect(d: Decoder) -> Run:
     (write_lane, write_flag), mask = d.destinations("b32", "pred"), _member_mask(d)
-    leaders = [(uniform(lane, 32), lane == LANE_IDS) for lane in range(WARP_SIZE)]
+    leaders = [(uniform(lane, 32), np.equal(lane, LANE_IDS)) for lane in range(WARP_SIZE)]
 
     def run(warp: Warp, lanes: Lanes) -> None:
         for team in _teams(mask(warp.registers), lanes):
