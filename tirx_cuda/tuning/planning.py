@@ -1,20 +1,22 @@
 """From a problem to the configs of its kernels."""
 
 import functools
-import itertools
+import hashlib
+import json
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from ..backend import cache
 from ..backend.targets import Chip
 from ..errors import InvalidArgumentError
 from ..schedules import Gemm, PortableConfig
 from ..schedules.host import Plan, has_unusual_calls
 from ..schedules.templates import TEMPLATES, legal_configs, require_legal, why_not
+from . import keys, records
 from .cost import Model
-
-_SAMPLED_ROWS = (16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
-_MAX_RANGES = 4
-_WORTH_A_KERNEL = 0.1  # the least that another kernel must save, as a share of one sample's time
+from .ranges import SAMPLED_ROWS, Ranges, choose_ranges, config_for
+from .records import generation as generation
 
 
 def ranking(problem: Gemm, chip: Chip) -> list[tuple[float, Any]]:
@@ -29,6 +31,22 @@ def ranking(problem: Gemm, chip: Chip) -> list[tuple[float, Any]]:
     return sorted(((model.seconds(config), config) for config in configs), key=lambda entry: entry[0])
 
 
+def shortlist(problem: Gemm, sample: Gemm, chip: Chip, count: int | None) -> list[Any]:
+    """The configs that are worth timing at the sample's extents, by their estimates.
+
+    A third of the places go to the best of each kind, since the model errs most between kinds.
+    """
+    configs = [config for _, config in ranking(sample, chip) if not why_not(problem, config, chip)]
+    if count is None:
+        return configs
+    kinds: dict[tuple[Any, ...], Any] = {}
+    for config in configs:
+        flags = (value for value in vars(config).values() if isinstance(value, bool))
+        kinds.setdefault((type(config), config.tile_m, *flags), config)
+    chosen = list(dict.fromkeys([*configs[: count - count // 3], *kinds.values(), *configs]))[:count]
+    return [config for config in configs if config in chosen]
+
+
 def objections(problem: Gemm, chip: Chip) -> list[str]:
     """Why each template refuses the problem, where it does: the reason that most of its candidates meet."""
     reasons = []
@@ -39,8 +57,22 @@ def objections(problem: Gemm, chip: Chip) -> list[str]:
     return [reason for reason in dict.fromkeys(reasons) if reason]
 
 
-@functools.lru_cache(maxsize=4096)
 def best_config(problem: Gemm, chip: Chip) -> Any:
+    return recorded_config(problem, chip) or _estimated_best(problem, chip)
+
+
+def recorded_config(problem: Gemm, chip: Chip) -> Any:
+    """That of the problem's own record, else of the record for any M, else None."""
+    ranges = records.find(problem, chip)
+    if ranges is None and problem.m is not None:
+        ranges = records.find(replace(problem, m=None), chip)
+    config = ranges and config_for(ranges, problem.m)
+    # A record for any M takes for granted that rows of that length are aligned.
+    return config if config and not why_not(problem, config, chip) else None
+
+
+@functools.lru_cache(maxsize=4096)
+def _estimated_best(problem: Gemm, chip: Chip) -> Any:
     return ranking(problem, chip)[0][1]
 
 
@@ -51,7 +83,10 @@ def plan(problem: Gemm, chip: Chip, config: Any = None) -> Plan:
     if config is not None:
         require_legal(problem, config, chip)
         return Plan(((None, config),))
-    ranges = _ranges(problem, chip) if problem.m is None else ((None, best_config(problem, chip)),)
+    if problem.m is None:
+        ranges = records.find(problem, chip) or estimated_ranges(problem, chip)
+    else:
+        ranges = ((None, best_config(problem, chip)),)
     return Plan(ranges, _general(problem, chip) if has_unusual_calls(problem) else None)
 
 
@@ -64,30 +99,27 @@ def _general(problem: Gemm, chip: Chip) -> Any:
 
 
 @functools.lru_cache(maxsize=256)
-def _ranges(problem: Gemm, chip: Chip) -> tuple[tuple[int | None, Any], ...]:
-    """A few ranges of M, which together lose least against the best config for each of the samples."""
-    samples = [replace(problem, m=rows) for rows in _SAMPLED_ROWS]
-    winners = [best_config(sample, chip) for sample in samples]
-    models = [Model(sample, chip) for sample in samples]
-    losses = {
-        config: [model.seconds(config) / model.seconds(winner) for model, winner in zip(models, winners, strict=True)]
-        for config in winners
-    }
+def estimated_ranges(problem: Gemm, chip: Chip) -> Ranges:
+    """Kept on disk too, since ranking every sample takes longer than loading a compiled kernel."""
+    if problem.m is not None:
+        return ((None, _estimated_best(problem, chip)),)
 
-    @functools.cache
-    def best_for(start: int, stop: int) -> tuple[float, Any]:
-        # The last range has no end, so it takes what is best for the most rows.
-        choices = winners[-1:] if stop == len(samples) else losses
-        return min(((sum(losses[config][start:stop]), config) for config in choices), key=lambda entry: entry[0])
+    def make() -> cache.Entry:
+        samples = [replace(problem, m=rows) for rows in SAMPLED_ROWS]
+        winners = [_estimated_best(sample, chip) for sample in samples]
+        models = [Model(sample, chip) for sample in samples]
+        least = [model.seconds(winner) for model, winner in zip(models, winners, strict=True)]
+        losses = {
+            config: [model.seconds(config) / best for model, best in zip(models, least, strict=True)]
+            for config in dict.fromkeys(winners)
+        }
+        ranges = [(limit, keys.config_to_json(config)) for limit, config in choose_ranges(winners[-1], losses)]
+        return {"ranges.json": json.dumps(ranges).encode()}
 
-    def spans(cuts: tuple[int, ...]) -> list[tuple[int, int]]:
-        return list(itertools.pairwise((0, *cuts, len(samples))))
+    entry = cache.cached(f"ranges {_model_fingerprint()} {chip} {problem}", make)
+    return tuple((limit, keys.config_from_json(config)) for limit, config in json.loads(entry["ranges.json"]))
 
-    cuts = min(
-        (cuts for count in range(_MAX_RANGES) for cuts in itertools.combinations(range(1, len(samples)), count)),
-        key=lambda cuts: sum(best_for(*span)[0] + _WORTH_A_KERNEL for span in spans(cuts)),
-    )
-    return tuple(
-        (_SAMPLED_ROWS[stop - 1] if stop < len(samples) else None, best_for(start, stop)[1])
-        for start, stop in spans(cuts)
-    )
+
+@functools.cache
+def _model_fingerprint() -> str:
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))).hexdigest()

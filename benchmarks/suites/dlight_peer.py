@@ -1,0 +1,42 @@
+"""Stock TVM: dlight's schedule of a plain matmul. It uses tensor cores only for float16, so it gets that type."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import te
+
+import tirx_cuda
+from tirx_cuda.backend import targets
+from tirx_cuda.backend.kernel import Kernel
+from tirx_cuda.backend.targets import Chip
+from tirx_cuda.frontends.fallback import schedule_by_dlight
+from tirx_cuda.schedules import Gemm
+from tirx_cuda.tuning.arena import Contender, Run
+from tirx_cuda.tuning.workload import Workload
+
+
+def build(problem: Gemm, chip: Chip) -> Kernel:
+    m, n, k = (tvm.tirx.IntImm("int64", extent) for extent in (problem.m, problem.n, problem.k))
+    a, b, depth = te.placeholder((m, k), "float16", "a"), te.placeholder((n, k), "float16", "b"), te.reduce_axis((0, k))
+    sums = te.compute((m, n), lambda i, j: te.sum(a[i, depth].astype("float32") * b[j, depth].astype("float32"), depth))
+    out = te.compute((m, n), lambda i, j: sums[i, j].astype("float16"), "out")
+    target = targets.target_of(chip)
+    return tirx_cuda.compile(schedule_by_dlight(te.create_prim_func([a, b, out]), "matmul", target), target)
+
+
+def arguments_of(workload: Workload) -> list[Any]:
+    a, b, out = workload.arguments.values()
+    return [a.astype(np.float16), b.astype(np.float16), np.full(out.shape, np.nan, np.float16)]
+
+
+def _start(problem: Gemm, chip: Chip, workload: Workload) -> Run:
+    from tirx_cuda.tuning import gpu
+
+    return gpu.GraphRun(build(problem, chip), gpu.Operands(arguments_of(workload)))
+
+
+def contender(problem: Gemm, chip: Chip) -> Contender:
+    start = functools.partial(_start, problem, chip)
+    return Contender("dlight", start, functools.partial(build, problem, chip), extra_seconds=30)

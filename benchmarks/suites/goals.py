@@ -1,0 +1,74 @@
+"""The suites, and the ratio that each aims for. These are goals, not measurements."""
+
+import functools
+import statistics
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tirx_cuda.backend.targets import Chip
+from tirx_cuda.schedules.templates import legal_configs
+from tirx_cuda.tuning.shapes import Shape, read_shapes
+
+HOST_SUITE = "call"  # times the host's part of a launch
+
+
+class Goal(NamedTuple):
+    """The time of the first peer of each shape, over ours."""
+
+    suites: tuple[str, ...]
+    mean: float  # geometric
+    worst: float | None = None
+
+
+_HOPPER = (
+    Goal(("square", "prefill"), 1.00, 0.93),
+    Goal(("square", "prefill"), 1.03, 0.97),
+    Goal(("decode",), 1.15, 1.00),
+    Goal(("irregular",), 1.10, 0.95),
+    Goal(("float8",), 1.05),
+    Goal(("int8",), 1.05),
+    Goal(("grouped",), 1.10),
+    Goal(("gelu",), 1.10),
+    Goal(("swiglu",), 1.10),
+    Goal(("int4",), 2.5),
+    Goal((HOST_SUITE,), 1.00),
+)
+_BLACKWELL = (
+    Goal(("square", "prefill"), 1.00),
+    *(Goal((suite,), 1.00) for suite in ("decode", "irregular", "float8", "int8", "mxfp8", "nvfp4", HOST_SUITE)),
+)
+
+
+@functools.cache
+def shipped_shapes(chip: Chip) -> tuple[Shape, ...]:
+    """Those whose types the chip has a kernel for."""
+    files = (Path(__file__).with_name(name) for name in ("shapes.csv", "variants.csv"))
+    shapes = [shape for file in files for shape in read_shapes(file, {})]
+    return tuple(shape for shape in shapes if any(legal_configs(shape.problem, chip)))
+
+
+def verdicts(chip: Chip, rows: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A goal is judged only if every one of its shapes has a ratio, against all the forms of its peer."""
+    shapes = shipped_shapes(chip)
+    for goal in _HOPPER if chip.has_wgmma else _BLACKWELL if chip.has_tcgen05 else ():
+        if not (own := [row for row in rows if row["suite"] in goal.suites]):
+            continue
+        firsts = [peer for row in own for peer in row["peers"][:1] if "ratio" in peer and not peer["failures"]]
+        ratios, count = [peer["ratio"] for peer in firsts], sum(shape.suite in goal.suites for shape in shapes)
+        serial = [peer.get("ratio_without_dependent_launch") for peer in firsts]
+        mean = statistics.geometric_mean(ratios) if ratios else None
+        is_met = mean is not None and mean >= goal.mean and min(ratios) >= (goal.worst or 0)
+        yield {
+            "suites": list(goal.suites),
+            "goal_mean": goal.mean,
+            "goal_worst": goal.worst,
+            "mean": mean,
+            "worst": min(ratios, default=None),
+            "mean_without_dependent_launch": statistics.geometric_mean(serial) if serial and all(serial) else None,
+            "verdict": f"only {len(ratios)} of {count} shapes"
+            if len(ratios) < count
+            else "met"
+            if is_met
+            else "missed",
+        }

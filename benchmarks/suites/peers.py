@@ -1,0 +1,86 @@
+"""Which peers run which shape."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from tirx_cuda.backend.targets import Chip
+from tirx_cuda.schedules.formats import FLOAT8
+from tirx_cuda.schedules.problem import HALVES
+from tirx_cuda.tuning.arena import Contender, Run
+from tirx_cuda.tuning.shapes import Shape
+
+from . import dlight_peer
+from .goals import HOST_SUITE
+
+_TOLERANCE = 16.0  # peers round on the way: partial sums, the input of an activation, decoded weights
+_COMPILE_SECONDS = 90.0
+# M, N and K of a tile, stages and warps.
+TRITON_TILES = ((128, 256, 64, 3, 8), (128, 128, 64, 5, 8), (64, 64, 128, 5, 4))
+_SCALED_MM = {(None, None), ("tensor", "tensor"), ("row", "row"), ("1x128", "128x128")}
+
+
+class Peer(NamedTuple):
+    """The fastest of its forms counts. One that is not installed has none."""
+
+    name: str
+    forms: list[Contender]
+
+
+def installed() -> frozenset[str]:
+    """Triton's kernel takes PyTorch's tensors."""
+    if not (importlib.util.find_spec("torch") and importlib.import_module("torch").version.cuda):
+        return frozenset()
+    return frozenset(name for name in ("torch", "triton") if importlib.util.find_spec(name))
+
+
+def _start(module: str, function: str, *arguments: Any) -> Run:
+    """Only the process with the GPU imports a peer."""
+    run: Run = getattr(importlib.import_module(f"{__package__}.{module}"), function)(*arguments)
+    return run
+
+
+def contender(name: str, module: str, function: str, *arguments: Any) -> Contender:
+    start = functools.partial(_start, module, function, *arguments)
+    return Contender(name, start, tolerance=_TOLERANCE, extra_seconds=_COMPILE_SECONDS)
+
+
+def peers_of(shape: Shape, chip: Chip, packages: frozenset[str]) -> Iterator[Peer]:
+    """The first is the one that goals are about."""
+    problem = shape.problem
+
+    def in_torch(name: str, *forms: str, function: str = "start") -> Peer:
+        own = [contender(form, "torch_peers", function, form, shape) for form in forms]
+        return Peer(name, own if "torch" in packages else [])
+
+    scales, layouts = (problem.a_scale, problem.b_scale), (problem.a_layout, problem.b_layout)
+    is_half = problem.dtype in HALVES and problem.out_dtype == problem.dtype
+    is_plain_half = is_half and problem.b_dtype == problem.dtype and scales == (None, None)
+    if problem.epilogue:
+        if is_plain_half and layouts == ("mk", "nk"):
+            yield in_torch("PyTorch", "eager", "compiled")
+    elif problem.grouping:
+        if is_plain_half and problem.grouping == "contiguous" and problem.dtype == "bfloat16":
+            yield in_torch("_grouped_mm", "_grouped_mm")
+    elif is_plain_half and shape.suite == HOST_SUITE:
+        yield in_torch("torch.mm", "torch.mm", function="start_on_host")
+        yield in_torch("tirx_cuda.matmul", "tirx_cuda.matmul", function="start_on_host")
+    elif is_plain_half:
+        yield in_torch("cuBLAS", "cuBLAS")
+        if layouts == ("mk", "nk"):
+            if problem.tma_can_read(problem.a) and (chip.has_wgmma or chip.has_tcgen05):
+                forms = [contender(f"Triton {tile}", "triton_peer", "start", tile, chip.sms) for tile in TRITON_TILES]
+                yield Peer("Triton", forms if "triton" in packages else [])
+            yield Peer("dlight", [dlight_peer.contender(problem, chip)._replace(tolerance=_TOLERANCE)])
+    elif layouts != ("mk", "nk"):
+        return
+    elif is_half and problem.b_dtype == "int4" and problem.a_scale is None and problem.scale_depth:
+        yield in_torch("cuBLAS 16-bit", "decoded")
+    elif problem.dtype == problem.b_dtype == "int8" and problem.out_dtype == "int32" and scales == (None, None):
+        yield in_torch("_int_mm", "_int_mm")
+    elif (problem.dtype in FLOAT8 and scales in _SCALED_MM) or (
+        problem.scaling and problem.a_scale_layout == problem.b_scale_layout == "blocked" and not problem.tensor_scales
+    ):
+        yield in_torch("_scaled_mm", "_scaled_mm")

@@ -1,0 +1,124 @@
+"""Runs shapes beside their peers, and gives a row of JSON for each."""
+
+import collections
+import functools
+import operator
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from tirx_cuda.backend.kernel import Kernel
+from tirx_cuda.backend.targets import Chip
+from tirx_cuda.errors import Error
+from tirx_cuda.frontends.tuning import Runner, contender_for, run_on_gpu
+from tirx_cuda.tuning import keys, planning, timing
+from tirx_cuda.tuning.arena import Arena, Contender, Outcome, Run
+from tirx_cuda.tuning.cost import Model
+from tirx_cuda.tuning.shapes import Shape, describe
+from tirx_cuda.tuning.workload import GemmWorkload, Workload
+
+from .goals import HOST_SUITE
+from .peers import Peer
+
+Row = dict[str, Any]
+
+_OURS, _SERIAL = "ours", "ours without dependent launch"
+_CHANCES = 2  # each failure costs a new worker, so a peer that has never run gets no more
+
+
+class _Case(NamedTuple):
+    shape: Shape
+    row: Row
+    ours: list[Contender]
+    peers: list[Peer]
+
+
+def _on_host(kernel: Kernel, workload: Workload) -> Run:
+    from .torch_peers import kernel_on_host
+
+    return kernel_on_host(kernel, workload)
+
+
+def run_shapes(
+    shapes: Sequence[Shape],
+    chip: Chip,
+    arena: Arena,
+    peers_of: Callable[[Shape], Iterable[Peer]],
+    *,
+    turns: int,
+    runner: Runner = run_on_gpu,
+) -> Iterator[Row]:
+    """A failure goes into its row, and the rest go on."""
+    cases = [_case(shape, chip, list(peers_of(shape)), runner) for shape in shapes]
+    for case in cases:  # the pool compiles ahead of the GPU
+        arena.build([*case.ours, *(form for peer in case.peers for form in peer.forms)])
+    failures: collections.Counter[str] = collections.Counter()
+    proven: set[str] = set()
+    for case in cases:
+        forms = [form for peer in case.peers for form in peer.forms]
+        given_up = {form.name for form in forms if failures[form.name] >= _CHANCES} - proven
+        outcomes = {name: Outcome([], failure="not tried, since it has only failed so far") for name in given_up}
+        try:
+            if case.ours:
+                arena.set_workload(functools.partial(GemmWorkload, case.shape.problem, chip))
+                field = [*case.ours, *(form for form in forms if form.name not in given_up)]
+                _measure(case, arena, field, turns, outcomes)
+        except Error as error:
+            case.row["failure"] = str(error)
+        failures.update(name for name, outcome in outcomes.items() if outcome.failure)
+        proven.update(name for name, outcome in outcomes.items() if outcome.samples)
+        yield case.row
+
+
+def _case(shape: Shape, chip: Chip, peers: list[Peer], runner: Runner) -> _Case:
+    problem = shape.problem
+    row: Row = {"suite": shape.suite, "shape": describe(shape), "problem": keys.problem_key(problem), "peers": []}
+    try:
+        config = planning.best_config(problem, chip)
+    except Error as error:
+        return _Case(shape, row | {"failure": str(error)}, [], [])
+    row["config"] = keys.config_to_json(config)
+    row["chosen_by"] = "record" if planning.recorded_config(problem, chip) else "model"
+    if shape.suite == HOST_SUITE:
+        if not (peers and peers[0].name == "torch.mm" and peers[0].forms):
+            return _Case(shape, row | {"failure": "host time needs a plain matmul and a CUDA build of PyTorch"}, [], [])
+        return _Case(shape, row, [contender_for(_OURS, problem, chip, config, _on_host)], peers)
+    row["estimated_microseconds"] = Model(problem, chip).seconds(config) * 1e6
+    configs = {_OURS: config} | ({_SERIAL: replace(config, dependent_launch=False)} if config.dependent_launch else {})
+    return _Case(
+        shape, row, [contender_for(name, problem, chip, each, runner) for name, each in configs.items()], peers
+    )
+
+
+def _measure(case: _Case, arena: Arena, field: list[Contender], turns: int, outcomes: dict[str, Outcome]) -> None:
+    row = case.row
+    for name, outcome in arena.measure(field, turns):
+        if name == _OURS and outcome.failure:
+            row["failure"] = outcome.failure
+            return
+        outcomes[name] = outcome
+    ours, serial = outcomes[_OURS], outcomes.get(_SERIAL)
+    row |= _times(ours)
+    if case.shape.suite != HOST_SUITE:
+        work, seconds = arena.inspect(operator.attrgetter("work")), statistics.median(ours.samples)
+        row["teraflops_per_second"] = work.flops / seconds / 1e12
+        row["terabytes_per_second"] = work.bytes / seconds / 1e12
+        row["share_of_roofline"] = max(work.compute_seconds, work.memory_seconds) / seconds
+    if serial:
+        row["without_dependent_launch"] = {"failure": serial.failure} if serial.failure else _times(serial)
+    for peer in case.peers:
+        own = {form.name: outcomes[form.name] for form in peer.forms}
+        entry: Row = {"name": peer.name, "failures": {name: each.failure for name, each in own.items() if each.failure}}
+        if ran := {name: statistics.median(each.samples) for name, each in own.items() if each.samples}:
+            entry["form"] = fastest = min(ran, key=ran.__getitem__)
+            entry |= _times(own[fastest])
+            entry["ratio"], entry["spread"] = timing.speedup(ours.samples, own[fastest].samples)
+            if serial and serial.samples:
+                entry["ratio_without_dependent_launch"] = timing.speedup(serial.samples, own[fastest].samples)[0]
+        row["peers"].append(entry)
+
+
+def _times(outcome: Outcome) -> Row:
+    samples = [seconds * 1e6 for seconds in outcome.samples]
+    return {"microseconds": statistics.median(samples), "samples": samples, "error_in_tolerances": outcome.error}

@@ -1,0 +1,198 @@
+"""PyTorch's kernels. An operation is a function and its tensors, which are laid out for it before the clock starts."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+import tirx_cuda
+from tirx_cuda.backend.kernel import Kernel
+from tirx_cuda.schedules.formats import FLOAT4
+from tirx_cuda.schedules.problem import dtype_name
+from tirx_cuda.schedules.reference import Array
+from tirx_cuda.tuning import gpu
+from tirx_cuda.tuning.shapes import Shape
+from tirx_cuda.tuning.workload import Workload
+
+Operation = tuple[Callable[..., Any], list[Any]]
+
+_HOST_CALLS = 200  # few enough that the driver's queue never fills
+_ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "silu": functional.silu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+def to_torch(array: Array, device: str) -> Any:
+    return torch.from_numpy(array.view(np.uint8)).to(device, copy=True).view(getattr(torch, array.dtype.name))
+
+
+def to_numpy(tensor: Any) -> Array:
+    return np.asarray(tensor.contiguous().view(torch.uint8).cpu().numpy()).view(dtype_name(tensor.dtype))
+
+
+def inputs_of(workload: Workload, device: str = "cuda") -> dict[str, Any]:
+    return {name: to_torch(array, device) for name, array in workload.arguments.items() if name != "out"}
+
+
+def _matrices(shape: Shape, tensors: dict[str, Any]) -> list[Any]:
+    """As [M, K] and [K, N]."""
+    a, b, problem = tensors["a"], tensors["b"], shape.problem
+    return [a if problem.a_layout.endswith("k") else a.mT, b.mT if problem.b_layout.endswith("k") else b]
+
+
+def _cublas(shape: Shape, tensors: dict[str, Any]) -> Operation:
+    return torch.matmul, _matrices(shape, tensors)
+
+
+def _decoded(shape: Shape, tensors: dict[str, Any]) -> Operation:
+    problem, packed = shape.problem, tensors["b"]
+    values = torch.stack([packed & 15, packed >> 4], -1).flatten(1).float() - problem.b_zero_point
+    scales = tensors["b_scale"].float().repeat_interleave(problem.scale_depth, 1)[:, : problem.k]
+    return torch.matmul, [tensors["a"], (values * scales).to(tensors["a"].dtype).mT]
+
+
+def _int_mm(shape: Shape, tensors: dict[str, Any]) -> Operation:
+    return torch._int_mm, _matrices(shape, tensors)
+
+
+def _scaled_mm(shape: Shape, tensors: dict[str, Any]) -> Operation:
+    problem, a, b = shape.problem, tensors["a"], tensors["b"]
+    one = torch.ones(1, device=a.device)
+    a_scale, b_scale = tensors.get("a_scale", one), tensors.get("b_scale", one)
+    if problem.scaling:
+        a_scale, b_scale = a_scale.flatten(), b_scale.flatten()
+    elif problem.a_scale == "row":
+        a_scale, b_scale = a_scale[:, None], b_scale[None, :]
+    elif problem.a_scale == "1x128":  # cuBLAS wants A's scales with M innermost
+        a_scale, b_scale = a_scale.mT.contiguous().mT, b_scale.mT
+    if problem.dtype == FLOAT4:
+        a, b = a.view(torch.float4_e2m1fn_x2), b.view(torch.float4_e2m1fn_x2)
+    options = {"out_dtype": getattr(torch, problem.out_dtype), "use_fast_accum": problem.fast_accumulate}
+    return functools.partial(torch._scaled_mm, **options), [a, b.mT, a_scale, b_scale]
+
+
+def _grouped_mm(shape: Shape, tensors: dict[str, Any]) -> Operation:
+    return torch._grouped_mm, [*_matrices(shape, tensors), tensors["group_sizes"].cumsum(0).to(torch.int32)]
+
+
+def _eager(shape: Shape, tensors: dict[str, Any]) -> Operation:
+    """A gated pair is one product with the weights joined, as models have it."""
+    activation, gated = _ACTIVATIONS[shape.fusion.activation], shape.fusion.gated
+
+    def joined(name: str) -> Any:
+        return torch.cat([tensors[name], tensors[f"{name}2"]]) if gated and name in tensors else tensors.get(name)
+
+    def layer(a: Any, b: Any, bias: Any, residual: Any) -> Any:
+        product = functional.linear(a, b, bias)
+        if gated:
+            gate, up = product.chunk(2, -1)
+            result = activation(gate) * up
+        else:
+            result = activation(product)
+        return result if residual is None else result + residual
+
+    return layer, [tensors["a"], joined("b"), joined("bias"), tensors.get("residual")]
+
+
+def _compiled(shape: Shape, tensors: dict[str, Any]) -> Operation:
+    layer, operands = _eager(shape, tensors)
+    torch.compiler.reset()  # after eight shapes of one function it would stop compiling
+    return torch.compile(layer, dynamic=False, fullgraph=True), operands
+
+
+OPERATIONS: dict[str, Callable[[Shape, dict[str, Any]], Operation]] = {
+    "cuBLAS": _cublas,
+    "decoded": _decoded,
+    "_int_mm": _int_mm,
+    "_scaled_mm": _scaled_mm,
+    "_grouped_mm": _grouped_mm,
+    "eager": _eager,
+    "compiled": _compiled,
+}
+
+
+def copy_of(tensor: Any) -> Any:
+    """With the same strides, and by bytes, since PyTorch cannot copy every small float."""
+    if tensor is None:
+        return None
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return empty.set_(tensor.untyped_storage().clone(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+class TorchRun:
+    """PyTorch captures the graph, since its allocator must know of it."""
+
+    def __init__(self, function: Callable[..., Any], operands: Sequence[Any]) -> None:
+        self._function, self._stream = function, torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):  # the first call compiles, and makes cuBLAS's workspace for this stream
+            out = function(*operands)
+        torch.cuda.synchronize()
+        count = gpu.set_count(sum(each.nbytes for each in (*operands, out) if each is not None))
+        self._sets = [operands, *([copy_of(each) for each in operands] for _ in range(count - 1))]
+        self._graphs: list[Any] = []  # they share that workspace, so none may go before the others
+        self._graph = gpu.Graph(self._capture, count)
+
+    def _capture(self, launches: int) -> gpu.Replay:
+        graph, count = torch.cuda.CUDAGraph(), len(self._sets)
+        self._outs: list[Any] = [None] * count  # held, so that the outputs rotate as the inputs do
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="relaxed"):
+            for launch in range(launches):
+                self._outs[launch % count] = self._function(*self._sets[launch % count])
+        self._graphs.append(graph)
+        return lambda: graph.replay()
+
+    def result(self) -> Array:
+        self._outs[0].view(torch.uint8).fill_(0xFF)
+        self._graph.replay()
+        return to_numpy(self._outs[0])
+
+    def seconds(self) -> float:
+        return self._graph.seconds()
+
+
+class HostRun:
+    """The time that a call keeps the host busy. `function` writes the last of the operands."""
+
+    def __init__(self, function: Callable[..., Any], operands: Sequence[Any]) -> None:
+        self._function, self._operands = function, operands
+
+    def result(self) -> Array:
+        self._function(*self._operands)
+        return to_numpy(self._operands[-1])
+
+    def seconds(self) -> float:
+        function, operands = self._function, self._operands
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(_HOST_CALLS):
+            function(*operands)
+        elapsed = time.perf_counter() - start
+        torch.cuda.synchronize()
+        return elapsed / _HOST_CALLS
+
+
+def start(form: str, shape: Shape, workload: Workload) -> TorchRun:
+    return TorchRun(*OPERATIONS[form](shape, inputs_of(workload)))
+
+
+def start_on_host(form: str, shape: Shape, workload: Workload) -> HostRun:
+    function = torch.mm if form == "torch.mm" else tirx_cuda.matmul
+    operands = [*_matrices(shape, inputs_of(workload)), to_torch(workload.arguments["out"], "cuda")]
+    return HostRun(lambda a, b, out: function(a, b, out=out), operands)
+
+
+def kernel_on_host(kernel: Kernel, workload: Workload) -> HostRun:
+    """Through a lambda, as its peers are."""
+    operands = [to_torch(array, "cuda") for array in workload.arguments.values()]
+    return HostRun(lambda a, b, out: kernel(a, b, out), operands)

@@ -1,0 +1,92 @@
+"""`tirx-cuda tune`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from ..errors import InvalidArgumentError
+from ..frontends.tuning import DEFAULT_TOP, Tuner
+from ..tuning import Result, TuningError, database, export_records, import_records
+from ..tuning.arena import DEFAULT_TIMEOUT
+from ..tuning.shapes import Shape, describe
+from .options import BLayout, Dtype, Jobs, Timeout, brief, console, progress_bar, shapes_from
+
+_SHOWN = 5
+
+
+def tune(
+    shapes: Annotated[
+        list[str] | None, typer.Argument(metavar="SHAPES", help="Files of shapes, or MxNxK. M may be 'any'.")
+    ] = None,
+    dtype: Dtype = None,
+    b_layout: BLayout = None,
+    target: Annotated[str | None, typer.Option(help="By default the local GPU. Any other is only estimated.")] = None,
+    top: Annotated[int, typer.Option(min=1, help="How many of the model's best to time.")] = DEFAULT_TOP,
+    exhaustive: Annotated[bool, typer.Option("--exhaustive", help="Time every legal candidate.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Measure again what earlier runs have measured.")] = False,
+    timeout: Timeout = DEFAULT_TIMEOUT,
+    jobs: Jobs = None,
+    import_from: Annotated[Path | None, typer.Option("--import", help="First add these records (JSON Lines).")] = None,
+    export_to: Annotated[Path | None, typer.Option("--export", help="At the end, write all records here.")] = None,
+) -> None:
+    """Find the best config of each shape on this GPU, for every later build and matmul."""
+    if not (shapes or import_from or export_to):
+        raise InvalidArgumentError("There is nothing to do. Give a file of shapes, MxNxK, --import or --export.")
+    given, out, failed = shapes_from(shapes or [], dtype, b_layout), console(), 0
+    if import_from:
+        out.print(f"Imported {import_records(import_from)} records from {import_from}.")
+    if given:
+        with progress_bar() as progress:
+            task = progress.add_task("", total=len(given), step="")
+            with Tuner(
+                target,
+                top=None if exhaustive else top,
+                timeout=timeout,
+                jobs=jobs,
+                fresh=fresh,
+                report=lambda step: progress.update(task, step=step),
+            ) as tuner:
+                failed = _tune_all(tuner, given, out, progress)
+    if export_to:
+        out.print(f"Exported {export_records(export_to)} records to {export_to}.")
+    raise typer.Exit(int(failed > 0))
+
+
+def _tune_all(tuner: Tuner, shapes: list[Shape], out: Console, progress: Progress) -> int:
+    """Returns how many failed."""
+    (task,), failed = progress.task_ids, 0
+    if tuner.why_unmeasured:
+        out.print(f"ESTIMATES for {tuner.chip.name}. Nothing is measured or stored, since {tuner.why_unmeasured}.")
+    for shape in shapes:
+        progress.update(task, description=describe(shape), step="")
+        try:
+            result = tuner.tune_problem(shape.problem)
+            out.print(f"\n{describe(shape)}", style="bold")
+            _show(result, out)
+        except (TuningError, InvalidArgumentError) as error:
+            out.print(f"\n{describe(shape)}: {error}", style="red")
+            failed += 1
+        progress.advance(task)
+    if not tuner.why_unmeasured:
+        out.print(f"\nTuned {len(shapes) - failed} of {len(shapes)} shapes. The records are in {database.path()}.")
+    return failed
+
+
+def _show(result: Result, out: Console) -> None:
+    is_symbolic = result.problem is not None and result.problem.m is None
+    table = Table(*["M"] * is_symbolic, *["measured us"] * result.measured, "estimated us", "config", box=None)
+    for rows in dict.fromkeys(trial.m for trial in result.trials):
+        own = [trial for trial in result.trials if trial.m == rows and not trial.failure]
+        for trial in own[: 1 if is_symbolic else _SHOWN]:
+            times = [f"{seconds * 1e6:.2f}" for seconds in (trial.seconds, trial.estimated_seconds) if seconds]
+            table.add_row(*[str(rows)] * is_symbolic, *times, brief(trial.config))
+    out.print(table)
+    for trial in result.trials:
+        if trial.failure:
+            out.print(f" failed at M = {trial.m}: {brief(trial.config)}: {trial.failure}", style="red")
+    for limit, config in result.ranges if is_symbolic else ():
+        out.print(f" {f'M <= {limit}' if limit else 'otherwise'}: {brief(config)}")

@@ -1,0 +1,206 @@
+"""Worker processes that compile, check and time, so that a hang or a crash costs only the contender that caused it."""
+
+import contextlib
+import functools
+import gc
+import math
+import os
+import queue
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from ..errors import InvalidArgumentError
+from ..schedules.reference import Array
+from . import timing
+from .worker import Failure, TuningError, Worker
+from .workload import Workload
+
+DEFAULT_TIMEOUT = 15.0
+_MAX_TIMEOUT = 86400
+_BUILD_TIMEOUT = 300.0
+_MAX_JOBS = 32  # by default
+
+
+class Run(Protocol):
+    """A contender that is ready on a workload."""
+
+    def result(self) -> Array:
+        """Its output, written over a fresh copy of the workload's."""
+
+    def seconds(self) -> float:
+        """One sample of the time of a launch."""
+
+
+class Contender(NamedTuple):
+    name: str
+    start: Callable[[Any], Run]  # from a workload, in the process that has the GPU
+    build: Callable[[], object] | None = None  # what can be done before that, in any process: it fills a cache
+    tolerance: float = 1.0
+    extra_seconds: float = 0.0  # that `start` may take beyond the timeout
+
+
+class Outcome(NamedTuple):
+    samples: list[float]
+    error: float | None = None
+    failure: str | None = None
+
+
+class Arena:
+    """A pool that builds, and one process that runs. Each process starts when it is first needed."""
+
+    def __init__(self, *, timeout: float = DEFAULT_TIMEOUT, jobs: int | None = None, needs_torch: bool = False) -> None:
+        if not (isinstance(timeout, int | float) and 0 < timeout <= _MAX_TIMEOUT):
+            raise InvalidArgumentError(f"timeout is {timeout!r}, but it must be seconds above 0, up to {_MAX_TIMEOUT}.")
+        self._timeout, self._runner = timeout, Worker(needs_torch=needs_torch)
+        self._builders = [Worker() for _ in range(jobs or min(_MAX_JOBS, len(os.sched_getaffinity(0))))]
+        self._pool, self._idle = ThreadPoolExecutor(len(self._builders)), queue.LifoQueue[Worker]()
+        for builder in self._builders:
+            self._idle.put(builder)
+        self._builds: dict[Any, Future[None]] = {}
+        self._make_workload: Callable[[], Workload] | None = None
+        self._errors: dict[str, float] | None = None  # of those that the runner holds; None if it has no workload
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        for worker in (self._runner, *self._builders):
+            worker.interrupt()
+        self._pool.shutdown()
+        for worker in (self._runner, *self._builders):
+            worker.stop()
+
+    def set_workload(self, make_workload: Callable[[], Workload]) -> None:
+        self._make_workload, self._errors = make_workload, None
+
+    def build(self, contenders: Iterable[Contender]) -> None:
+        """It returns at once. Contenders with equal `build`s share one."""
+        for contender in contenders:
+            if contender.build and contender.build not in self._builds:
+                self._builds[contender.build] = self._pool.submit(self._build, contender.build)
+
+    def inspect(self, question: Callable[[Any], Any]) -> Any:
+        """The answer of a function of the workload."""
+        self._staged()
+        return self._call_or_give_up(_inspect, question)
+
+    def measure(self, contenders: Sequence[Contender], turns: int) -> Iterator[tuple[str, Outcome]]:
+        """Check the contenders and time them in turns. Each failure comes at once, and the times at the end."""
+        self.build(contenders)
+        left = {contender.name: contender for contender in contenders}
+        while left:
+            try:
+                errors = self._staged()
+                for name, contender in left.items():
+                    if name not in errors:
+                        errors[name] = self._start(contender)
+                samples = timing.compare({name: functools.partial(self._sample, name) for name in left}, turns)
+            except _Blamed as blamed:
+                yield left.pop(blamed.name).name, Outcome([], failure=blamed.failure)
+            else:
+                yield from ((name, Outcome(samples[name], errors[name])) for name in left)
+                return
+
+    def _build(self, build: Callable[[], object]) -> None:
+        builder = self._idle.get()
+        try:
+            builder.call(_BUILD_TIMEOUT, _build, build)
+        finally:
+            self._idle.put(builder)
+
+    def _staged(self) -> dict[str, float]:
+        if self._errors is None:
+            self._call_or_give_up(_set_stage, self._make_workload)
+            self._errors = {}
+        return self._errors
+
+    def _start(self, contender: Contender) -> float:
+        if contender.build:
+            with _blaming(contender.name, "not compiled: "):
+                self._builds[contender.build].result()
+        with _blaming(contender.name):
+            self._call(self._timeout + contender.extra_seconds, _start, contender)
+        error = float(self._call_or_give_up(_error))  # the host's work, which no timeout should cut short
+        if not error <= contender.tolerance:
+            self._restart()  # it may have written over the operands too
+            size = "it has a NaN" if math.isnan(error) else f"its error is {error:.3g} times what rounding allows"
+            raise _Blamed(contender.name, f"wrong result: {size}")
+        return error
+
+    def _sample(self, name: str) -> float:
+        with _blaming(name):
+            return float(self._call(self._timeout, _sample, name))
+
+    def _call_or_give_up(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return self._call(0, function, *arguments)
+        except Failure as failure:
+            raise TuningError(f"The worker could not make or check the data: {failure}") from None
+
+    def _call(self, timeout: float, function: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return self._runner.call(timeout, function, *arguments)
+        except Failure:
+            self._restart()  # a fault ruins the GPU's context
+            raise
+
+    def _restart(self) -> None:
+        self._runner.stop()
+        self._errors = None
+
+
+@dataclass
+class _Blamed(Exception):
+    name: str
+    failure: str
+
+
+@contextlib.contextmanager
+def _blaming(name: str, prefix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        raise _Blamed(name, f"{prefix}{failure}") from None
+
+
+# The rest runs in the workers.
+
+
+@dataclass
+class _Stage:
+    workload: Any = None
+    runs: dict[str, Run] = field(default_factory=dict)
+    last_result: Array | None = None
+
+
+_stage = _Stage()
+
+
+def _build(build: Callable[[], object]) -> None:
+    build()
+
+
+def _set_stage(make_workload: Callable[[], Workload]) -> None:
+    _stage.workload, _stage.runs, _stage.last_result = None, {}, None
+    gc.collect()  # the GPU's memory comes back before more is asked for
+    _stage.workload = make_workload()
+
+
+def _start(contender: Contender) -> None:
+    run = _stage.runs[contender.name] = contender.start(_stage.workload)
+    _stage.last_result = run.result()
+
+
+def _error() -> float:
+    return float(_stage.workload.error(_stage.last_result))
+
+
+def _sample(name: str) -> float:
+    seconds, least = _stage.runs[name].seconds(), _stage.workload.least_seconds
+    if not seconds > least:
+        raise Failure(f"impossible time: {seconds * 1e6:.3g} us, where the chip's peak needs {least * 1e6:.3g} us")
+    return seconds
+
+
+def _inspect(question: Callable[[Any], Any]) -> Any:
+    return question(_stage.workload)

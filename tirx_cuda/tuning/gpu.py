@@ -1,0 +1,128 @@
+"""Timing on the GPU, with CUDA graphs and events. All but the capture of a graph runs on the default stream."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from cuda.bindings import driver as cuda
+
+from ..backend.driver import local_chip
+from ..errors import ToolchainError
+from ..schedules.reference import Array
+from . import timing
+from .workload import Workload
+
+Replay = Callable[[], None]
+
+
+def _call(function: Any, *arguments: Any) -> Any:
+    status, *results = function(*arguments)
+    if status != cuda.CUresult.CUDA_SUCCESS:
+        raise ToolchainError(f"{function.__name__} failed with {status.name}")
+    return results[0] if results else None
+
+
+def synchronize() -> None:
+    _call(cuda.cuCtxSynchronize)
+
+
+def driver_version() -> str:
+    version = _call(cuda.cuDriverGetVersion)
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+@functools.cache
+def _events() -> tuple[Any, Any]:
+    return _call(cuda.cuEventCreate, 0), _call(cuda.cuEventCreate, 0)
+
+
+@functools.cache
+def _capture_stream() -> Any:
+    return _call(cuda.cuStreamCreate, int(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+
+def _elapsed(replay: Replay) -> float:
+    start, end = _events()
+    replay()  # the GPU is busy with this one while the host sends the next
+    _call(cuda.cuEventRecord, start, cuda.CUstream(0))
+    replay()
+    _call(cuda.cuEventRecord, end, cuda.CUstream(0))
+    _call(cuda.cuEventSynchronize, end)
+    return float(_call(cuda.cuEventElapsedTime, start, end)) / 1e3
+
+
+class Graph:
+    """A few milliseconds of launches, in rotation over `sets` copies of the operands."""
+
+    def __init__(self, capture: Callable[[int], Replay], sets: int) -> None:
+        """`capture` records so many launches. What it returns replays them on the default stream."""
+        self.replay = capture(sets)
+        self._launches = timing.launch_count(_elapsed(self.replay) / sets, sets)
+        if self._launches != sets:
+            self.replay = capture(self._launches)
+
+    def seconds(self) -> float:
+        """Of one launch."""
+        return _elapsed(self.replay) / self._launches
+
+
+def set_count(bytes_per_set: int) -> int:
+    return timing.set_count(bytes_per_set, local_chip().l2_bytes)
+
+
+class Operands:
+    """Copies of NumPy arguments on the GPU. The last is the output."""
+
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        device = tvm.cuda(0)
+        first = [tvm.runtime.tensor(each, device) if isinstance(each, np.ndarray) else each for each in arguments]
+        self.unwritten = first[-1].copyto(device)
+        self.sets = [first] + [
+            [each.copyto(device) if isinstance(each, tvm.runtime.Tensor) else each for each in first]
+            for _ in range(set_count(sum(np.asarray(each).nbytes for each in arguments)) - 1)
+        ]
+
+
+class GraphRun:
+    """A function of TVM's tensors, in a graph. So the output that is checked comes from the launches that are timed."""
+
+    def __init__(self, function: Callable[..., None], operands: Operands) -> None:
+        self._function, self._operands = function, operands
+        function(*operands.sets[0])  # the first call loads the code
+        synchronize()
+        self._graph = Graph(self._capture, len(operands.sets))
+
+    def result(self) -> Array:
+        out = self._operands.sets[0][-1]
+        self._operands.unwritten.copyto(out)
+        self._graph.replay()
+        synchronize()
+        return np.asarray(out.numpy())
+
+    def seconds(self) -> float:
+        return self._graph.seconds()
+
+    def _capture(self, launches: int) -> Replay:
+        stream, sets = _capture_stream(), self._operands.sets
+        _call(cuda.cuStreamBeginCapture, stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        with tvm_ffi.use_raw_stream(tvm.cuda(0), int(stream)):
+            for launch in range(launches):
+                self._function(*sets[launch % len(sets)])
+        graph = _call(cuda.cuStreamEndCapture, stream)
+        executable = _call(cuda.cuGraphInstantiate, graph, 0)
+        _call(cuda.cuGraphDestroy, graph)
+
+        def replay() -> None:
+            _call(cuda.cuGraphLaunch, executable, cuda.CUstream(0))
+
+        weakref.finalize(replay, cuda.cuGraphExecDestroy, executable)
+        return replay
+
+
+@functools.lru_cache(maxsize=1)
+def operands_of(workload: Workload) -> Operands:
+    return Operands(list(workload.arguments.values()))

@@ -1,0 +1,132 @@
+"""Files of shapes, as people and spreadsheets save them."""
+
+import csv
+import dataclasses
+import io
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import InvalidArgumentError
+from ..schedules import Epilogue, Gemm
+
+
+class Fusion(NamedTuple):
+    """The options of `Epilogue.named`. A bias and a residual have the output's type."""
+
+    bias: bool = False
+    activation: str | None = None
+    residual: bool = False
+    gated: bool = False
+
+
+_EXTENTS = ("m", "n", "k", "batch")
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Gemm) if field.name != "epilogue"}
+_COLUMNS = {"suite": None, **_DEFAULTS, **Fusion._field_defaults}
+_FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+class Shape(NamedTuple):
+    suite: str
+    problem: Gemm
+    fusion: Fusion = Fusion()
+
+
+def shape_from(fields: Mapping[str, Any], suite: str = "") -> Shape:
+    """From the fields of `Gemm` and of `Fusion`. B is stored [N, K], as weights are, unless they say otherwise."""
+    own = {name: value for name, value in fields.items() if name in _DEFAULTS}
+    own = {"b_layout": "nk", "tf32": own.get("dtype") == "float32"} | own
+    is_batched = own.get("grouping") or own.get("batch", 1) != 1
+    if "b" not in own.get("a_layout", "") + own["b_layout"]:  # then a batch is one of both operands
+        if is_batched:
+            own["a_layout"] = "b" * (own.get("grouping") != "contiguous") + own.get("a_layout", "mk")
+            own["b_layout"] = "b" + own["b_layout"]
+        else:
+            own.pop("batch", None)
+    problem, fusion = Gemm(**own), Fusion(**{name: fields[name] for name in Fusion._fields if name in fields})
+    if any(fusion):
+        bias, residual = (problem.out_dtype if is_given else None for is_given in (fusion.bias, fusion.residual))
+        epilogue = Epilogue.named(bias=bias, activation=fusion.activation, residual=residual, gated=fusion.gated)
+        problem = Gemm(**own, epilogue=epilogue)
+    return Shape(suite, problem, fusion)
+
+
+def describe(shape: Shape) -> str:
+    """The extents, and what differs from a plain bfloat16 product."""
+    problem, fusion = shape.problem, shape.fusion
+    words = ["x".join(str(extent or "any") for extent in (problem.m, problem.n, problem.k))]
+    words += [f"{problem.batch or 'any'} {problem.grouping or 'batched'}"] * problem.batched
+    words += [problem.dtype] * (problem.dtype != "bfloat16") + [problem.b_dtype] * (problem.b_dtype != problem.dtype)
+    words += [f"to {problem.out_dtype}"] * (problem.out_dtype not in (problem.dtype, "bfloat16"))
+    words += [layout for layout in (problem.a_layout, problem.b_layout) if not layout.endswith("k")]
+    words += dict.fromkeys(scale for scale in (problem.a_scale, problem.b_scale) if scale)
+    words += [name if value is True else value for name, value in fusion._asdict().items() if value]
+    return " ".join(words)
+
+
+def read_shapes(path: Path, defaults: Mapping[str, Any]) -> list[Shape]:
+    """`defaults` fill the columns that the file lacks, and its empty cells."""
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidArgumentError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
+    header, rows = _table(path, text)
+    if repeated := [name for name in _COLUMNS if header.count(name) > 1]:
+        raise InvalidArgumentError(f"{path} has more than one column {repeated[0]}. Keep one.")
+    if unknown := [name for name in header if name and name not in _COLUMNS]:
+        warnings.warn(f"{path}: these columns are not used: {', '.join(unknown)}.", stacklevel=2)
+    shapes, width = [], max(index for index, name in enumerate(header, 1) if name)
+    for line, cells in rows:
+        if not any(cells) or cells[0].startswith("#") or list(map(_column_name, cells)) == header:
+            continue
+        try:
+            if any(cells[width:]):
+                raise InvalidArgumentError(f"It has {len(cells)} cells, but the header has {width}.")
+            given = {name: cell for name, cell in zip(header, cells, strict=False) if cell and name in _COLUMNS}
+            suite = given.pop("suite", "")
+            fields = {name: parse_value(name, given.get(name, "")) for name in ("m", "n", "k", *given)}
+            shapes.append(shape_from({**defaults, **fields}, suite))
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{path}, line {line}: {error}") from None
+    if not shapes:
+        raise InvalidArgumentError(f"{path} has no shapes under its header.")
+    return shapes
+
+
+def _table(path: Path, text: str) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
+    """The header is the first row that has m, n and k, with whichever delimiter gives one."""
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        try:
+            rows = iter([(reader.line_num, [cell.strip() for cell in row]) for row in reader])
+        except csv.Error as error:
+            raise InvalidArgumentError(f"{path}, line {reader.line_num}: {error}.") from None
+        for _, cells in rows:
+            if {"m", "n", "k"} <= set(header := list(map(_column_name, cells))):
+                return header, rows
+    raise InvalidArgumentError(f"{path} has no header with the columns m, n and k, between commas, semicolons or tabs.")
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.lower().lstrip("# \ufeff"))
+
+
+def parse_value(name: str, cell: str) -> Any:
+    text = cell.lower()
+    if isinstance(_COLUMNS[name], bool):
+        if text not in _FLAGS:
+            raise InvalidArgumentError(f"{name} is {cell!r}, but it must be true or false.")
+        return _FLAGS[text]
+    if name in _EXTENTS and text == "any":
+        return None
+    if name in _EXTENTS or isinstance(_COLUMNS[name], int):
+        # Spreadsheets write 4096.0, but 4.000 may be four or four thousand.
+        found = re.fullmatch(r"([0-9]{1,18})([.,]00?)?", text)
+        if not found or (name in _EXTENTS and not int(found[1])):
+            rule = "a positive integer in plain digits, or any" if name in _EXTENTS else "an integer"
+            raise InvalidArgumentError(f"{name} is {cell!r}, but it must be {rule}.")
+        return int(found[1])
+    return None if text == "none" and _COLUMNS[name] is None else _SHORT_DTYPES.get(text, text)

@@ -1,0 +1,111 @@
+"""A process that runs functions, and starts anew after a failure.
+
+TVM's own workers import PyTorch where it is installed, which takes longer than a compile, and those of
+`multiprocessing` run the user's script again.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+from ..errors import Error
+
+_MAIN = f"""
+import json, sys
+descriptor, sys.path[:], hidden = json.loads(sys.argv[1])
+sys.modules.update(dict.fromkeys(hidden))
+import tvm, {__name__} as worker
+worker.serve(descriptor)
+"""
+
+
+class TuningError(Error):
+    """A measurement cannot be made, or no config passed it."""
+
+
+class Failure(Exception):
+    """What went wrong with a call, in words."""
+
+
+def serve(descriptor: int) -> None:
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    with Connection(descriptor) as pipe, contextlib.suppress(EOFError, ConnectionError):
+        pipe.send(None)
+        while True:
+            pipe.send(_answer(pipe.recv_bytes()))
+
+
+def _answer(request: bytes) -> tuple[Any, str | None]:
+    try:
+        timeout, function, arguments = pickle.loads(request)
+        # The signal ends the process wherever it hangs, even if its parent is gone.
+        signal.setitimer(signal.ITIMER_REAL, timeout)
+        return function(*arguments), None
+    except Failure as failure:
+        return None, str(failure)
+    except Exception as error:  # whatever it raises is the finding
+        return None, f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+class Worker:
+    def __init__(self, *, needs_torch: bool = False) -> None:
+        self._hidden = [] if needs_torch else ["torch"]
+        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+
+    def call(self, timeout: float, function: Callable[..., Any], *arguments: Any) -> Any:
+        """A timeout of 0 is none. It raises `Failure`."""
+        process, pipe = self._running or self._start()
+        try:
+            pipe.send((timeout, function, arguments))
+            result, failure = pipe.recv()
+        except (EOFError, ConnectionError):
+            self.stop()
+            if process.returncode == -signal.SIGALRM:
+                raise Failure(f"hang: no answer in {timeout:g} s") from None
+            cause = signal.strsignal(-process.returncode) if process.returncode < 0 else f"exit {process.returncode}"
+            raise Failure(f"crash: the worker process died ({cause})") from None
+        if failure:
+            raise Failure(failure)
+        return result
+
+    def interrupt(self) -> None:
+        """From any thread. It ends the worker's own children too."""
+        if (running := self._running) and running[0].returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(running[0].pid, signal.SIGKILL)
+
+    def stop(self) -> None:
+        self.interrupt()
+        if self._running:
+            (process, pipe), self._running = self._running, None
+            process.wait()
+            pipe.close()
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
+        pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            settings = json.dumps([theirs.fileno(), list(map(str, sys.path)), self._hidden])
+            # In a session of its own, so that Ctrl-C does not pass for the crash of a contender.
+            process = subprocess.Popen(
+                [sys.executable, "-c", _MAIN, settings],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        self._running = process, pipe
+        try:
+            pipe.recv()
+        except EOFError:
+            self.stop()
+            raise TuningError("A worker process died as it started. Run `tirx-cuda doctor`.") from None
+        return process, pipe
