@@ -9,19 +9,20 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
+from support import gpu
 from support.stub_driver import TensorMap
 from tvm import te, topi
 
 import tirx_cuda
 from tirx_cuda.backend.driver import local_chip
 from tirx_cuda.errors import InvalidArgumentError, TargetError
-from tirx_cuda.schedules import Epilogue, HopperConfig, Input, SplitConfig
+from tirx_cuda.schedules import BlackwellConfig, Epilogue, HopperConfig, Input, SplitConfig, reference
 
 A, B = (np.random.default_rng(0).integers(-2, 3, shape).astype("float16") for shape in ((200, 72), (72, 128)))
 PRODUCT = A.astype(np.float64) @ B
 PROBLEM = tirx_cuda.Gemm(m=None, n=128, k=72, dtype="float16")
 CONFIG = HopperConfig(tile_m=128, tile_n=64, stages=4, cluster_m=2)
-FLOAT16, SWIZZLE_128 = 6, 3  # as cuda.h numbers them
+FLOAT16, PADDED_6_BITS, SWIZZLE_128 = 6, 15, 3  # as cuda.h numbers them
 
 
 def on_gpu(*arrays, index=0):
@@ -162,6 +163,19 @@ def test_tvm_build_of_what_is_no_matmul(driver):
     np.testing.assert_array_equal(tensors[1].numpy(), A.sum(1, np.float64))
 
 
+def test_blackwell_with_six_bit_maps_runs_but_is_not_exported(driver, tmp_path):
+    driver.plug_in(100, name="NVIDIA B200")
+    problem = tirx_cuda.Gemm(m=130, n=64, k=128, dtype="float6_e2m3fn", a_scale="mx", b_scale="mx", b_layout="nk")
+    kernel = tirx_cuda.compile(problem, config=BlackwellConfig(tile_n=128))
+    arguments = reference.make_arguments(problem, exact=True)
+    np.testing.assert_array_equal(
+        gpu.run(kernel, arguments), reference.expected(problem, arguments).astype("bfloat16"), strict=True
+    )
+    assert [each.dtype for each in driver.maps].count(PADDED_6_BITS) == 2
+    with pytest.raises(InvalidArgumentError, match="cannot be exported"):
+        kernel.export(tmp_path / "gemm.so")
+
+
 def test_matmul_makes_its_result(driver):
     out = tirx_cuda.matmul(*on_gpu(A, B), activation="relu")
     assert out.device == tvm.cuda(0)
@@ -219,6 +233,16 @@ def test_caller_can_name_the_stream_of_such_a_library(driver, kernel):
     with tvm_ffi.use_raw_stream(tvm.cuda(), 0x5000):
         kernel(*tensors)
     assert (driver.calls[-1], driver.launches[0].stream, tensors[0].streams) == ("launch", 0x5000, [0x5000])
+
+
+def test_array_that_has_no_memory_is_refused(driver, kernel):
+    class Tracer:
+        def __dlpack__(self):
+            raise TypeError("abstract")
+
+    for call in (kernel, tirx_cuda.matmul):
+        with pytest.raises(InvalidArgumentError, match="cannot be shared through DLPack"):
+            call(Tracer(), Tracer())
 
 
 def test_jax_array_is_refused_as_out(driver, monkeypatch):

@@ -1,8 +1,9 @@
 """Calling built code on the stream of its tensors' library, and leaving the caller's current GPU as it was."""
 
+import contextlib
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tvm
@@ -38,16 +39,24 @@ def _own_stream(tensor: Any, gpu: int) -> int | None:
     return int(tvm_ffi.get_raw_stream(tvm.cuda(gpu))) or None
 
 
+@contextlib.contextmanager
+def _sharing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, BufferError, TypeError) as error:
+        raise InvalidArgumentError(
+            f"{name} cannot be shared through DLPack ({error}). Pass an array on one GPU, outside jax.jit and the like."
+        ) from None
+
+
 def view_of(name: str, tensor: Any, stream: int | None = None) -> Any:
     """TVM's view of a DLPack tensor, whose library makes `stream`, or else its own, wait until the data are there."""
-    try:
+    with _sharing(name):
         kind, gpu = tensor.__dlpack_device__()
         if kind != _CUDA:
             return tvm_ffi.from_dlpack(tensor)
         stream = _own_stream(tensor, gpu) if stream is None else stream
         return tvm_ffi.from_dlpack(tensor.__dlpack__(stream=stream or _DEFAULT_STREAM))
-    except (BufferError, TypeError) as error:
-        raise InvalidArgumentError(f"{name} cannot be shared through DLPack: {error}") from None
 
 
 def launch(function: Callable[..., Any], arguments: Sequence[Any]) -> None:
@@ -62,7 +71,8 @@ def launch(function: Callable[..., Any], arguments: Sequence[Any]) -> None:
 
 def _launch_foreign(function: Callable[..., Any], arguments: Sequence[Any], foreign: dict[int, Any]) -> None:
     for index, tensor in foreign.items():
-        kind, gpu = tensor.__dlpack_device__()
+        with _sharing(f"Argument {index}"):
+            kind, gpu = tensor.__dlpack_device__()
         if kind != _CUDA:
             raise InvalidArgumentError(f"Argument {index} is not on a GPU. Move it there, or use kernel.simulate(...).")
     # TVM takes PyTorch's stream whatever is set.

@@ -39,25 +39,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any
 
 
 def scaled_matmul(
-    a: Tensor,
-    b: Tensor,
-    a_scale: Tensor | None = None,
-    b_scale: Tensor | None = None,
-    *,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    residual: Tensor | None = None,
-    b2: Tensor | None = None,
-    bias2: Tensor | None = None,
-    b2_scale: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    b_dtype: str | None = None,
-    b_zero_point: int = 8,
-    fast_accumulate: bool = False,
+    a: Tensor, b: Tensor, a_scale: Tensor | None = None, b_scale: Tensor | None = None, **options: Any
 ) -> Tensor:
     """A product of quantised operands. It has no gradient."""
-    scales = a_scale, b_scale, b2_scale, b_dtype, b_zero_point, fast_accumulate
-    return torch.ops.tirx_cuda.scaled_matmul.default(a, b, *scales, bias, b2, bias2, residual, activation, out_dtype)
+    return torch.ops.tirx_cuda.scaled_matmul.default(a, b, a_scale, b_scale, *_in_order(**options))
 
 
 def grouped_matmul(
@@ -66,19 +51,24 @@ def grouped_matmul(
     group_sizes: Tensor,
     a_scale: Tensor | None = None,
     b_scale: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """Each group of `a`'s rows times its own matrix of `b`. Rows in no group are unwritten. It has no gradient."""
+    return torch.ops.tirx_cuda.grouped_matmul.default(a, b, group_sizes, a_scale, b_scale, *_in_order(**options))
+
+
+def _in_order(
     *,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    residual: Tensor | None = None,
-    b2: Tensor | None = None,
-    bias2: Tensor | None = None,
     b2_scale: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
     b_dtype: str | None = None,
     b_zero_point: int = 8,
     fast_accumulate: bool = False,
-) -> Tensor:
-    """Each group of `a`'s rows times its own matrix of `b`. Rows in no group are unwritten. It has no gradient."""
-    scales = a_scale, b_scale, b2_scale, b_dtype, b_zero_point, fast_accumulate
-    epilogue = bias, b2, bias2, residual, activation, out_dtype
-    return torch.ops.tirx_cuda.grouped_matmul.default(a, b, group_sizes, *scales, *epilogue)
+    bias: Tensor | None = None,
+    b2: Tensor | None = None,
+    bias2: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Any, ...]:
+    """The options of those two, as their schemas have them."""
+    return b2_scale, b_dtype, b_zero_point, fast_accumulate, bias, b2, bias2, residual, activation, out_dtype
