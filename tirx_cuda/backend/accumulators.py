@@ -13,19 +13,20 @@ MMA_SYNC_SCOPE = "local.mma_sync"
 
 def check_accumulators(func: Any) -> None:
     """TVM takes them for each thread's own arrays, so a block that was not tensorized would compute nonsense."""
+    scopes, touched = (WGMMA_SCOPE, MMA_SYNC_SCOPE), []
 
-    def visit(block: Any) -> Any:
-        if any(each.buffer.scope() in (WGMMA_SCOPE, MMA_SYNC_SCOPE) for each in block.match_buffers):
+    def visit(node: Any) -> Any:
+        if not isinstance(node, tvm.s_tir.SBlock):
+            touched.append(node.buffer if isinstance(node, tvm.tirx.BufferStore) else node.source)
+        elif any(each.buffer.scope() in scopes for each in node.match_buffers):
             return tvm_ffi.WalkResult.SKIP
         return None
 
-    def refuse(access: Any) -> None:
-        buffer = access.buffer if isinstance(access, tvm.tirx.BufferStore) else access.source
-        if tvm.tirx.is_buffer_var(buffer) and buffer.scope() in (WGMMA_SCOPE, MMA_SYNC_SCOPE):
+    kinds = (tvm.s_tir.SBlock, tvm.tirx.BufferStore, tvm.ir.TensorLoad)
+    tvm_ffi.structural_walk(func.body, (kinds, visit), order="pre")
+    for buffer in touched:
+        if tvm.tirx.is_buffer_var(buffer) and buffer.scope() in scopes:
             raise InvalidArgumentError(
                 f"{buffer.name} has the scope {buffer.scope()}, which only tensor intrinsics can read or write. "
                 "Tensorize all three of its blocks, with init, compute and store."
             )
-
-    accesses = (tvm.tirx.BufferStore, tvm.ir.TensorLoad)
-    tvm_ffi.structural_walk(func.body, [(tvm.s_tir.SBlock, visit), (accesses, refuse)], order="pre")

@@ -70,7 +70,7 @@ def export_library(artifact: Artifact, path: str | os.PathLike[str]) -> None:
         for name, func in artifact.host.functions.items()
     }
     for func in functions.values():
-        tvm_ffi.structural_walk(func.body, (tvm.ir.Call, _require_no_plugin))
+        _require_no_plugin(func)
     # A process that has the old library loaded would crash if its file were rewritten in place.
     with tempfile.TemporaryDirectory(dir=path.parent, suffix=".partial") as scratch:
         host, extra, library = (Path(scratch, name).absolute() for name in ("host.o", "extra.c", "library.so"))
@@ -95,10 +95,12 @@ def _with_chip_check(statement: Any) -> Any:
     return tvm.tirx.SeqStmt([statement, tvm.tirx.Evaluate(check)])
 
 
-def _require_no_plugin(call: Any) -> None:
-    if _packed_callee(call).startswith("tirx_cuda."):
+def _require_no_plugin(func: Any) -> None:
+    callees: list[str] = []
+    tvm_ffi.structural_walk(func.body, (tvm.ir.Call, lambda call: callees.append(_packed_callee(call))))
+    if ours := [name for name in callees if name.startswith("tirx_cuda.")]:
         raise InvalidArgumentError(
-            f"This kernel calls {_packed_callee(call)}, which TVM's runtime lacks, so it cannot be exported. "
+            f"This kernel calls {ours[0]}, which TVM's runtime lacks, so it cannot be exported. "
             "Kernels with 6-bit operands do so. Use 8-bit or 4-bit ones."
         )
 

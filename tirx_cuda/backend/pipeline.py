@@ -24,7 +24,8 @@ def lower(mod: Any) -> Any:
         target = func.attrs.get("target")
         if is_ours(target):
             verify(func, str(target.attrs["arch"]))
-            check_accumulators(func)
+            if func.attrs.get("s_tir", False):
+                check_accumulators(func)
         halves[bool(func.attrs.get("s_tir", False))][name] = func
     lowered = tvm.IRModule(attrs=mod.attrs)
     for is_tensor_ir, functions in halves.items():
