@@ -16,7 +16,7 @@ from .fusion import Finisher
 from .order import Place, TileOrder
 from .output import Output, staging_bytes
 from .problem import Gemm
-from .stages import default_depth
+from .stages import default_depth, is_k_major
 from .tcgen05_loop import FIRST_GATHERER, LOAD_WARP, MMA_WARP, LoopShape, TensorLoop
 
 VERSION = 1
@@ -141,9 +141,11 @@ def objections(problem: Gemm, config: BlackwellConfig, chip: Chip) -> Iterator[s
 def candidates(problem: Gemm, chip: Chip) -> Iterator[BlackwellConfig]:
     if not chip.has_tcgen05:
         return
-    line = default_depth(problem)
+    line, b = default_depth(problem), problem.weights[0]
     widths = range(256 // len(problem.weights), 31, -64 if problem.scaling else -32)
     for tile_m, tile_n, launch_control in itertools.product((256, 128), widths, (False, True)):
+        if not is_k_major(b) and tile_n * LANES // tile_m * b.size % 64:
+            continue  # it would take a copy for each 32 bytes
         # A narrow tile has little work in a line of K, so it takes two for each pair of barriers.
         tile_k = 2 * line if tile_n * len(problem.weights) <= 64 and line <= 128 and tile_m == 256 else None
         config = BlackwellConfig(

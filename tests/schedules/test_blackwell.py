@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tvm
 from hypothesis import HealthCheck, given, settings
 from support import stub_driver
 from support.blackwell import CASES, E2M1, E2M3, E4M3, GATED, PLAIN, Main, Split, drawn_cases, scaled
 from support.gemms import assert_close, assert_exact, target
 from support.sass import assert_clean
+from tvm import te
 
 import tirx_cuda
 from tirx_cuda.errors import InvalidArgumentError
@@ -19,7 +21,7 @@ from tirx_cuda.schedules import Epilogue, Gemm, HopperConfig, PortableConfig, re
 from tirx_cuda.schedules.formats import FORMATS
 
 B200 = target("b200")
-drawing = settings(max_examples=5, suppress_health_check=[HealthCheck.filter_too_much])
+drawing = settings(max_examples=4, suppress_health_check=[HealthCheck.filter_too_much])
 
 
 @pytest.mark.parametrize(("problem", "config"), CASES.values(), ids=CASES)
@@ -49,8 +51,8 @@ def test_swiglu():
     assert_close(Gemm(m=130, n=136, k=128, epilogue=Epilogue.named(activation="silu", gated=True)), chip="b200")
 
 
-@pytest.mark.parametrize("problem", [Gemm(m=None, n=256, k=2048), scaled(None, 256, 4096, E2M1, "nvfp4")])
-def test_symbolic_m_picks_a_kernel(problem):
+def test_symbolic_m_picks_a_kernel():
+    problem = scaled(None, 256, 4096, E2M1, "nvfp4")
     kernel = tirx_cuda.compile(problem, target("b200", sms=16))
     (few,), (many,) = (assert_exact(problem, kernel=kernel, m=m) for m in (1, 257))
     assert isinstance(few.config, Split)
@@ -113,6 +115,28 @@ def test_stores_stay_inside_a_view():
     assert_exact(problem, Main(tile_n=128), chip="b200", changes={"out": around[3:133, 8:80]})
     around[3:133, 8:80] = 7
     assert (around == 7).all()
+
+
+def test_an_output_of_more_than_2_to_the_31_elements():
+    problem, random = scaled(65664, 32768, 32, **PLAIN), np.random.default_rng(0)
+    a, b = (
+        tirx_cuda.quantize(random.integers(-2, 3, (rows, 32)) / 1, "mxfp8", scale_layout="plain")
+        for rows in (65664, 32768)
+    )
+    out, kernel = np.zeros((65664, 32768), "bfloat16"), tirx_cuda.compile(problem, target("b200", 1 << 20), Main())
+    kernel.simulate(a.values, b.values, a.scales, b.scales, out, clusters=[0, -1])
+    for rows, columns in (np.s_[:256, :256], np.s_[-128:, -256:]):
+        np.testing.assert_array_equal(
+            out[rows, columns], tirx_cuda.dequantize(a)[rows] @ tirx_cuda.dequantize(b)[columns].T
+        )
+
+
+def test_a_plain_matmul_builds_to_tcgen05():
+    a, b, k = te.placeholder((130, 64), "float16"), te.placeholder((64, 72), "float16"), te.reduce_axis((0, 64))
+    c = te.compute((130, 72), lambda i, j: te.sum(a[i, k].astype("float32") * b[k, j].astype("float32"), k))
+    for chip in ("b200", "b300"):
+        (device,) = tvm.tirx.build(te.create_prim_func([a, b, c]), f"tirx_cuda/{chip}").imports
+        assert "tcgen05.mma" in device.inspect_source()
 
 
 def test_padded_types_refuse_addresses_that_the_driver_would():

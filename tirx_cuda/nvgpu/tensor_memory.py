@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 import tvm
+from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from ..enums.nvvm import CTAGroupKind, NVVMMemorySpace, Tcgen05FenceKind
@@ -26,6 +27,7 @@ class TensorMemory(Piece):
         if pair and cta.cluster != 2:
             raise InvalidArgumentError(f"The cluster has {cta.cluster} CTAs, but a pair needs one of 2.")
         self.cta, self.pair, self.columns = cta, pair, 0
+        self._is_allocated = False
         self.group = CTAGroupKind.CTA_2 if pair else CTAGroupKind.CTA_1
         self._slot, self._base = cta.allocate(4, 4), tvm.tirx.Var("tensor_memory", "uint32")
 
@@ -35,6 +37,8 @@ class TensorMemory(Piece):
 
     def reserve(self, columns: int) -> Expr:
         """The address of so many columns."""
+        if self._is_allocated:
+            raise InvalidArgumentError("Tensor memory was reserved after memory.allocated(). Move that before it.")
         start = self.columns
         if start + columns > COLUMNS:
             raise InvalidArgumentError(
@@ -46,6 +50,7 @@ class TensorMemory(Piece):
     @contextlib.contextmanager
     def allocated(self) -> Iterator[None]:
         """For all threads. Call `start_next_grid` only inside: that grid could take the memory, and wait for ours."""
+        self._is_allocated = True
         columns = max(32, 1 << (self.columns - 1).bit_length())
         with when(self.cta.warp == 0):
             nvvm.tcgen05_alloc(self._slot, columns, group=self.group)
@@ -108,7 +113,7 @@ class SumRing(Piece):
         return SumReader(self)
 
     def address(self, stage: Expr, parity: Expr) -> Expr:
-        return variable(self._address + (parity if self.overlap else stage) * self._stride, "sums", "uint32")
+        return IRBuilder.name("sums", T.Bind(self._address + (parity if self.overlap else stage) * self._stride))
 
 
 class SumWriter(Piece):
