@@ -28,7 +28,7 @@ _HOMES = {
     "matmul": "frontends.matmul",
     "tune": "frontends.tuning",
 }
-_MODULES = ("enums", "ffi", "nvgpu", "nvvm", "schedules", "sim", "tuning")
+_MODULES = ("enums", "ffi", "nvgpu", "nvvm", "relax", "schedules", "sim", "tuning")
 
 __all__ = [
     "Epilogue",

@@ -18,7 +18,7 @@ from tirx_cuda.nvvm.operands import Register
 FLOATS = ("float16", "bfloat16", "float32", "float64", "float16x2", "bfloat16x2", "float32x2")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 _MODULES = {module.__name__ for module in (approximate, arithmetic, compare, convert)}
-_ELSEWHERE = ("icmp", "cvt_pack_integers", "cvt_pack_stochastic")
+_ELSEWHERE = ("icmp", "cvt_pack_integers", "cvt_pack_stochastic", "cvt_float16_bits")
 
 
 class Form(NamedTuple):
