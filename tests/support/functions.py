@@ -1,4 +1,4 @@
-"""Plain TensorIR functions: making them, and running them on the CPU, on the simulator, and as the matcher read them."""
+"""Plain TensorIR functions: making them, and running them on the CPU, on the simulator, and as they were matched."""
 
 import math
 

@@ -115,9 +115,9 @@ class Fuser:
 
     def _take_inputs(self, nodes: Mapping[Any, Node], group: Group, tensors: list[Any], barred: Group) -> Group:
         """Transposes, reshapes, casts and decoding, which cost nothing here, even if others use them too."""
-        for tensor in tensors:
+        for chosen in [*([tensor] for tensor in tensors), tensors]:  # casts go only together
             before = self._cost(group)
-            for wider in reversed(list(_ancestors(nodes, group, [tensor], barred))):
+            for wider in reversed(list(_ancestors(nodes, group, chosen, barred))):
                 if before and (after := self._cost(wider)) and after.is_within(before):
                     group = wider
                     break
@@ -166,17 +166,14 @@ def _inputs(group: Group) -> list[Any]:
 def _ancestors(nodes: Mapping[Any, Node], group: Group, tensors: list[Any], barred: Group) -> Iterator[Group]:
     """The group, with one more layer of what makes the tensors each time."""
     for _ in range(MAX_DEPTH):
-        layer = {nodes[each] for each in tensors if each in nodes}
-        layer |= {nodes[node.inputs[0]] for node in layer if node.func is None}
-        sources = {node: nodes[node.inputs[0]] if node.func is None else node for node in layer - group}
-        layer = {
-            node for node, call in sources.items() if call not in barred and _is_elementwise(call.func, cheap=True)
-        }
-        if not layer:
-            return
-        group |= layer
-        tensors = [each for node in layer for each in node.inputs]
-        yield group
+        layer: set[Node] = set()
+        for node in (nodes[each] for each in tensors if each in nodes):
+            call = nodes[node.inputs[0]] if node.func is None else node
+            if call not in barred and _is_elementwise(call.func, cheap=True):
+                layer |= {node, call}
+        tensors = [each for node in layer if node.func is not None for each in node.inputs]
+        if layer - group:
+            yield (group := group | layer)
 
 
 def _tails(matmul: Node, taken: Group) -> Iterator[Group]:

@@ -104,7 +104,7 @@ class _Dispatch:
                 variable=binding.var.name,
                 kernel=decision.name,
                 ops=tuple(ops),
-                problem=decision.match and decision.match.problem,
+                problem=decision.match.problem if decision.match else None,
                 configs=tuple(decision.choices or ()),
                 reason=decision.reason,
             )

@@ -193,6 +193,8 @@ class Space:
         whole, rest = value.divide(divisor)
         if rest.is_within(divisor):
             return whole
+        if rest == -1:
+            return whole - 1
         # (4 i + j) // 8 is i // 2, if j is below 4.
         for step in (rest.stride(atom) for atom in rest.atoms if atom.axes):
             (upper, lower), (smaller, left) = rest.divide(step), divisor.divide(step)
