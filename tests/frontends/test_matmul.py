@@ -16,8 +16,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::tirx_cuda.FallbackWarning")
 FLOAT8 = ml_dtypes.float8_e4m3fn
 
 
-def matmul(*args, **kwargs):
-    return tirx_cuda.matmul(*args, simulate=target(), **kwargs)
+def matmul(*args, chip="h100", **kwargs):
+    return tirx_cuda.matmul(*args, simulate=target(chip), **kwargs)
 
 
 def integers(*shape, dtype=np.float16, seed=0):
@@ -105,7 +105,7 @@ def test_merged_batch_axes_reach_every_element_once(data):
     sizes = data.draw(st.lists(st.integers(1, 3), max_size=3))
     m, n, k = (data.draw(st.integers(1, 3)) for _ in range(3))
     a, b = operand((m, k)), operand((k, n))
-    call = pose({"a": describe("a", a), "b": describe("b", b)}, Options(None, None, None, 8, False, False))
+    call = pose({"a": describe("a", a), "b": describe("b", b)}, Options(None, None, None, None, 8, False, False))
     out = np.zeros(call.out_shape, np.float16)
 
     def view(name, array, axes, offsets):
@@ -144,6 +144,46 @@ def test_float8_scales_take_their_kind_from_their_shape(a_blocks, b_blocks):
     assert_product(matmul(a, b, a_scale=a_scale, b_scale=b_scale, out_dtype="float32"), a_real @ b_real)
 
 
+def test_a_scale_for_each_batch_of_one_row():
+    a, b, scale = (
+        integers(3, 1, 64, dtype=FLOAT8),
+        integers(40, 64, dtype=FLOAT8).T,
+        np.float32([1, 2, 4])[:, None, None],
+    )
+    assert_product(matmul(a, b, a_scale=scale), wide(a) @ wide(b) * scale)
+
+
+@pytest.mark.parametrize(
+    ("a_format", "b_format", "layout", "batch"),
+    [("mxfp8", "mxfp4", "blocked", ()), ("mxfp6", "mxfp8", "plain", (2,)), ("nvfp4", "nvfp4", "blocked", (2,))],
+)
+def test_block_scaled_formats(a_format, b_format, layout, batch):
+    random, packed = np.random.default_rng(0), {"4": "float4_e2m1fn", "6": "float6_e2m3fn", "8": None}
+    a = tirx_cuda.quantize(random.standard_normal((*batch, 1 if batch else 130, 256)), a_format, scale_layout=layout)
+    b = tirx_cuda.quantize(random.standard_normal((136, 256)), b_format, scale_layout=layout)
+    options = {"a_dtype": packed[a_format[-1]], "b_dtype": packed[b_format[-1]], "out_dtype": "float32"}
+    if a_format == "nvfp4":
+        options |= {"a_tensor_scale": a.tensor_scale.reshape(-1, 1, 1), "b_tensor_scale": b.tensor_scale}
+    a_values, b_values = (aligned(each.values) for each in (a, b))
+    b_scale = b.scales.ravel() if b_format == "mxfp4" else b.scales.T
+    out = matmul(a_values, b_values.T, a_scale=a.scales, b_scale=b_scale, chip="b200", **options)
+    np.testing.assert_allclose(out, wide(tirx_cuda.dequantize(a)) @ wide(tirx_cuda.dequantize(b)).T, atol=1e-4)
+
+
+def aligned(array):
+    """To 32 bytes, as a GPU's allocations are."""
+    block = np.empty(array.nbytes + 32, np.uint8)
+    copy = block[-block.ctypes.data % 32 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def test_blocked_scales_cannot_pass_for_plain_ones_of_the_same_shape():
+    a, b = (tirx_cuda.quantize(np.ones((rows, 128)), "mxfp8") for rows in (8, 512))
+    with pytest.raises(tirx_cuda.Error, match="b_scale must be contiguous along K"):
+        matmul(a.values, b.values.T, a_scale=a.scales, b_scale=b.scales, chip="b200")
+
+
 def test_int4_weights():
     a, weights, scale = integers(3, 256), np.random.default_rng(0).integers(-8, 8, (72, 256)), scales(72, 2, dtype="f2")
     out = matmul(a, tirx_cuda.pack_int4(weights).T, b_dtype="int4", b_scale=scale.T, out_dtype="float32")
@@ -152,7 +192,8 @@ def test_int4_weights():
 
 def test_int8_gives_int32():
     a, b = (np.random.default_rng(rows).integers(-128, 128, (rows, 96), np.int8) for rows in (24, 40))
-    assert (out := matmul(a, b.T)).dtype == np.int32
+    out = matmul(a, b.T)
+    assert out.dtype == np.int32
     assert_product(out, wide(a) @ wide(b).T)
 
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ..errors import InvalidArgumentError
-from ..nvgpu.statements import ceil_div
 from ..schedules import Epilogue, Gemm, Input
+from ..schedules.formats import SUB_BYTE, packing
 from ..schedules.problem import dtype_name
+from .scales import add_scales
 from .tensors import Description, dtype_of
 from .views import Axis, Views, broadcast_batch, compact, with_axis
 
 _ELEMENTWISE = ("bias", "bias2", "residual")
-_SCALE_BLOCKS = ((1, 128), (128, 128), (1, 32), (1, 64), (1, 256))
 
 
 class Options(NamedTuple):
@@ -19,6 +19,7 @@ class Options(NamedTuple):
 
     activation: str | None
     out_dtype: Any
+    a_dtype: str | None
     b_dtype: str | None
     b_zero_point: int
     tf32: bool
@@ -34,31 +35,31 @@ class Call(NamedTuple):
 def pose(given: dict[str, Description], options: Options) -> Call:
     """`given` has the tensors by the names of `matmul`'s parameters."""
     _check_presence(given)
-    a, b, packing = given["a"], given["b"], 2 if options.b_dtype == "int4" else 1
-    if not (a.shape and b.shape) or a.shape[-1] != b.shape[-min(2, len(b.shape))] * packing:
-        rule = "half as many rows as a has columns, since it is packed" if packing > 1 else "a row for each column of a"
-        raise InvalidArgumentError(f"a is {a.shape} and b is {b.shape}, but b must have {rule}.")
+    a, b = given["a"], given["b"]
+    k = _depth(a, -1, options.a_dtype)
+    if k is None or k != _depth(b, -2, options.b_dtype):
+        rule = (
+            "their packed bytes must hold the same K" if options.b_dtype else "b must have a row for each column of a"
+        )
+        raise InvalidArgumentError(f"a is {a.shape} and b is {b.shape}, but {rule}.")
     grouping = _grouping(given)
     batch = () if grouping == "contiguous" else broadcast_batch(a, b)
     rows, columns = a.shape[-2:-1], b.shape[-1:] if len(b.shape) > 1 else ()
     out_shape = (*batch, *rows, *columns)
-    m, n, k = (*rows, 1)[0], (*columns, 1)[0], a.shape[-1]
+    m, n = (*rows, 1)[0], (*columns, 1)[0]
 
     axes = {"b": Axis(1, {}), "m": Axis(m, {}), "n": Axis(n, {}), "k": Axis(k, {})}
     views = Views(axes, [Axis(extent, {}) for extent in (b.shape[:1] if grouping else batch)])
-    views.add("a", a, "mk", (m, k))
+    views.add("a", a, "mk", (m, a.shape[-1]))
     for name in given.keys() & {"b", "b2"}:
-        views.add(name, given[name] if columns else with_axis(given[name], 0), "kn", (k // packing, n))
-    kinds = {name: _add_scale(views, name, given[name]) for name in given if name.endswith("_scale")}
-    if kinds.get("b2_scale", kinds.get("b_scale")) != kinds.get("b_scale"):
-        raise InvalidArgumentError("b_scale and b2_scale differ in shape, but they must be scales of one kind.")
+        views.add(name, given[name] if columns else with_axis(given[name], 0), "kn", (b.shape[-2:][0], n))
+    scale_fields, rowless = add_scales(views, given)
 
     fields: dict[str, Any] = {
-        "dtype": dtype_of(a),
+        "dtype": options.a_dtype or dtype_of(a),
         "b_dtype": options.b_dtype or dtype_of(b),
         "out_dtype": dtype_name(options.out_dtype) or (dtype_of(given["out"]) if "out" in given else ""),
-        "a_scale": kinds.get("a_scale"),
-        "b_scale": kinds.get("b_scale"),
+        **scale_fields,
         "b_zero_point": options.b_zero_point,
         "tf32": options.tf32,
         "fast_accumulate": options.fast_accumulate,
@@ -77,18 +78,29 @@ def pose(given: dict[str, Description], options: Options) -> Call:
         views.add("group_sizes", given["group_sizes"], "", ())
         axes["b"], views.loops = views.loops[0], []
     else:
-        views.merge_batch()
+        views.merge_batch(rowless)
     if any(axis.extent > 1 and not axis.stride("out") for axis in views.loops) and 0 not in out_shape:
         raise InvalidArgumentError("The elements of out overlap each other. Pass a tensor that is no broadcast view.")
     problem = _problem(views, grouping, fields)
     for operand in problem.operands:
         if (dtype := dtype_of(views.tensors[operand.name])) != operand.dtype:
             raise InvalidArgumentError(f"{operand.name} is {dtype}, but here it must be {operand.dtype}.")
+        if operand.alignment > operand.size and not views.is_contiguous(operand.name, (operand.axes or "")[-1]):
+            raise InvalidArgumentError(
+                f"{operand.name} must be contiguous along K. Make those of b as [N, K], and pass .T."
+            )
     return Call(problem, views, out_shape)
 
 
+def _depth(tensor: Description, axis: int, packed_dtype: str | None) -> int | None:
+    """The K that an operand holds, or None if it cannot be one."""
+    count, size = (2, 1) if packed_dtype == "int4" else packing(packed_dtype) if packed_dtype in SUB_BYTE else (1, 1)
+    length = tensor.shape[axis:][:1]
+    return length[0] // size * count if length and length[0] % size == 0 else None
+
+
 def _check_presence(given: dict[str, Description]) -> None:
-    for first, second in (("bias", "bias2"), ("b_scale", "b2_scale")):
+    for first, second in (("bias", "bias2"), ("b_scale", "b2_scale"), ("b_tensor_scale", "b2_tensor_scale")):
         if (second in given) != ("b2" in given and first in given):
             raise InvalidArgumentError(f"{second} must be given if b2 and {first} both are, and only then.")
     if "b2" in given and given["b2"].shape != given["b"].shape:
@@ -106,23 +118,6 @@ def _grouping(given: dict[str, Description]) -> str | None:
     return "contiguous" if len(a) == 2 else "masked"
 
 
-def _add_scale(views: Views, name: str, scale: Description) -> str:
-    """Its last two axes follow the operand's: [M, K] for A, and [K, N] for B. Returns its kind."""
-    own, order = ("m", 1) if name == "a_scale" else ("n", -1)
-    extent, k = views.axes[own].extent, views.axes["k"].extent
-    while len(scale.shape) < 2:  # a vector has one for each row of A, or column of B
-        scale = with_axis(scale, 0 if own == "m" else len(scale.shape))
-    shapes = {(1, 1): "tensor"}
-    shapes.setdefault((extent, 1), "row")
-    for rows, depth in _SCALE_BLOCKS:
-        shapes.setdefault((ceil_div(extent, rows), ceil_div(k, depth)), f"{rows}x{depth}")
-    if (kind := shapes.get(scale.shape[-2:][::order])) is None:
-        choices = ", ".join(f"{shape[::order]} for {kind}" for shape, kind in shapes.items())
-        raise InvalidArgumentError(f"{name} is {scale.shape}, but its last axes must be one of {choices}.")
-    views.add(name, scale, f"{own}k"[::order], scale.shape[-2:])
-    return kind
-
-
 def _epilogue(given: dict[str, Description], activation: str | None) -> Epilogue | None:
     if not (activation or given.keys() & {"b2", *_ELEMENTWISE}):
         return None
@@ -131,11 +126,12 @@ def _epilogue(given: dict[str, Description], activation: str | None) -> Epilogue
 
 
 def _problem(views: Views, grouping: str | None, fields: dict[str, Any]) -> Gemm:
-    extents = {axis: views.axes[axis].extent for axis in "mnk"}
+    extents: dict[str, Any] = {axis: views.axes[axis].extent for axis in "mnk"}
     batched = bool(grouping) or views.axes["b"].extent != 1
-    layouts = {}
+    layouts: dict[str, Any] = {}
     for name, own in (("a", "m"), ("b", "n")):
-        must_be_k_major = fields["b_dtype"] == "int4" if name == "b" else grouping == "contiguous"
+        must_be_k_major = fields["dtype" if name == "a" else "b_dtype"] in ("int4", *SUB_BYTE)
+        must_be_k_major |= (name, grouping) == ("a", "contiguous")
         is_k_major = must_be_k_major or views.is_contiguous(name, "k") or not views.is_contiguous(name, own)
         has_batch = (name == "b" or grouping == "masked") if grouping else views.varies(name, "b")
         layouts[f"{name}_layout"] = "b" * has_batch + (f"{own}k" if is_k_major else f"k{own}")

@@ -38,8 +38,12 @@ def matmul(
     a_scale: Any = None,
     b_scale: Any = None,
     b2_scale: Any = None,
+    a_tensor_scale: Any = None,
+    b_tensor_scale: Any = None,
+    b2_tensor_scale: Any = None,
     group_sizes: Any = None,
     out_dtype: Any = None,
+    a_dtype: str | None = None,
     b_dtype: str | None = None,
     b_zero_point: int = 8,
     tf32: bool = False,
@@ -59,6 +63,9 @@ def matmul(
         "a_scale": a_scale,
         "b_scale": b_scale,
         "b2_scale": b2_scale,
+        "a_tensor_scale": a_tensor_scale,
+        "b_tensor_scale": b_tensor_scale,
+        "b2_tensor_scale": b2_tensor_scale,
         "group_sizes": group_sizes,
         "bias": bias,
         "bias2": bias2,
@@ -68,7 +75,7 @@ def matmul(
     given = tuple(
         (name, describe(name, each)) for name, each in tensors.items() if each is not None or name in ("a", "b")
     )
-    options = Options(activation, out_dtype, b_dtype, b_zero_point, tf32, fast_accumulate)
+    options = Options(activation, out_dtype, a_dtype, b_dtype, b_zero_point, tf32, fast_accumulate)
     simulated = None if simulate is None else targets.chip_of(targets.resolve(simulate))
     prepared = _prepare(given, options, config, simulated, planning.generation())
     if out is None:

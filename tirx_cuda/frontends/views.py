@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +11,9 @@ import numpy as np
 from ..errors import InvalidArgumentError
 from ..nvgpu.tiles import size_of
 from .tensors import Description, dtype_of
+
+_OF_A = ("a", "a_scale", "a_tensor_scale")
+_OF_B = tuple(f"{b}{part}" for b in ("b", "b2") for part in ("", "_scale", "_tensor_scale"))
 
 
 class Axis(NamedTuple):
@@ -38,7 +41,7 @@ class Views:
     tensors: dict[str, Description] = field(default_factory=dict)
 
     def add(self, name: str, tensor: Description, axes: str, shape: tuple[int, ...]) -> None:
-        """Its last axes are `axes`, with those extents. Those of extent 1 are broadcast, as the ones before them are."""
+        """Its last axes are `axes`, with those extents. Any axis of extent 1 is broadcast."""
         extents = (*(axis.extent for axis in self.loops), *shape)
         missing = len(extents) - len(tensor.shape)
         if missing < 0 or any(own not in (1, full) for own, full in zip(tensor.shape, extents[missing:], strict=True)):
@@ -48,10 +51,14 @@ class Views:
             target.strides[name] = stride if own > 1 else 0
         self.tensors[name] = tensor
 
-    def merge_batch(self) -> None:
-        """Fold what can be of the batch axes into M, and the most of the rest into one."""
+    def merge_batch(self, rowless: Collection[str]) -> None:
+        """Fold what can be of the batch axes into M, and the most of the rest into one.
+
+        `rowless` names the tensors of A that have no element for each row, and so cannot vary with M.
+        """
+        fixed = {*rowless, *_OF_B}
         loops = [axis for axis in self.loops if axis.extent != 1]
-        while loops and loops[-1].continues(self.axes["m"]) and not self._varies_b(loops[-1]):
+        while loops and loops[-1].continues(self.axes["m"]) and not any(map(loops[-1].stride, fixed)):
             self.axes["m"] = loops.pop().merged(self.axes["m"])
         self.loops = []
         for axis in loops:
@@ -84,16 +91,12 @@ class Views:
             yield {name: sum(index * axis.stride(name) for index, axis in steps) for name in self.tensors}
 
     @staticmethod
-    def _varies_b(axis: Axis) -> bool:
-        return any(axis.stride(name) for name in ("b", "b2", "b_scale", "b2_scale"))
-
-    @staticmethod
     def _can_be_batch(axis: Axis) -> bool:
         """A problem's scales have a batch axis only where their operand has, and its two B's agree."""
         a, b = (bool(axis.stride(name)) for name in "ab")
         if "b2" in axis.strides and bool(axis.stride("b2")) != b:
             return False
-        return (a or b) and (a or not axis.stride("a_scale")) and (b or not Views._varies_b(axis))
+        return (a or b) and (a or not any(map(axis.stride, _OF_A))) and (b or not any(map(axis.stride, _OF_B)))
 
 
 def broadcast_batch(a: Description, b: Description) -> tuple[int, ...]:
