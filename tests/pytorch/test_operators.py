@@ -99,6 +99,24 @@ def test_scaled(simulated):
     assert_same(out, a.double() @ b.double() * a_scale[:, None] * b_scale)
 
 
+def test_nvfp4_compiled_for_blackwell():
+    """Each byte holds two e2m1 codes, the low one first."""
+    codes = [integers(rows, 64, dtype=torch.uint8) % 16 for rows in (24, 32)]
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+    scales = [2.0 ** integers(rows, 4, dtype=torch.float64) for rows in (24, 32)]
+    left, right = (
+        torch.cat([magnitudes, -magnitudes])[each.long()] * scale.repeat_interleave(16, 1)
+        for each, scale in zip(codes, scales, strict=True)
+    )
+    a, b = (each[:, ::2] | each[:, 1::2] << 4 for each in codes)
+    options = {"a_tensor_scale": torch.tensor(0.5), "b_tensor_scale": torch.tensor(3.0), "out_dtype": torch.float32}
+    options |= dict.fromkeys(("a_dtype", "b_dtype"), "float4_e2m1fn")
+    with ours.simulate(target("b200")):
+        compiled = torch.compile(ours.scaled_matmul, backend="aot_eager", fullgraph=True)
+        out = compiled(a, b.t(), scales[0].to(FLOAT8), scales[1].to(FLOAT8).t(), **options)
+    assert_same(out, 1.5 * left @ right.t())
+
+
 def test_grouped(simulated):
     a, b, sizes = grouped_inputs()
     expected = [rows.double() @ matrix.double() for rows, matrix in zip(a.split(sizes.tolist()), b, strict=True)]
@@ -114,7 +132,7 @@ def test_operators_without_a_gradient_say_so(simulated):
 
 @pytest.mark.parametrize("name", ["matmul", "scaled_matmul", "grouped_matmul"])
 def test_opcheck(simulated, name):
-    (x, weight, bias), epilogue, options = dense_inputs(), [None] * 6, [None, None, 8, False]
+    (x, weight, bias), epilogue, options = dense_inputs(), [None] * 6, [*[None] * 6, 8, False]
     arguments = {
         "matmul": (x, weight.detach().t().requires_grad_(), bias, *epilogue[1:], False),
         "scaled_matmul": (*scaled_inputs(torch.int8), *options, *epilogue),  # opcheck cannot compare float8

@@ -90,6 +90,14 @@ SIZES = empty(3, dtype=torch.int32)
         INT8 | {"out_dtype": torch.float32},
         {"a": empty(5, 64, dtype=torch.float8_e5m2), "b": empty(64, 8, dtype=torch.float8_e4m3fn)},
         {"a": empty(5, 64), "b": empty(8, 32, dtype=torch.uint8).t(), "b_dtype": "int4", "b_scale": empty(2, 8)},
+        {
+            "a": empty(5, 96, dtype=torch.uint8),
+            "b": empty(8, 64, dtype=torch.uint8).t(),
+            "a_dtype": "float6_e2m3fn",
+            "b_dtype": "float4_e2m1fn",
+            "a_scale": empty(5, 4, dtype=torch.float8_e8m0fnu),
+            "b_scale": empty(8, 4, dtype=torch.float8_e8m0fnu).t(),
+        },
         {"a": empty(5, 64), "b": empty(3, 64, 8), "group_sizes": SIZES},
         {"a": empty(3, 5, 64), "b": empty(3, 64, 8), "group_sizes": SIZES},
     ],
@@ -97,6 +105,6 @@ SIZES = empty(3, dtype=torch.int32)
 def test_traced_result_is_that_of_a_real_call(given):
     traced = (ours.grouped_matmul if "group_sizes" in given else ours.scaled_matmul)(**given)
     tensors = {name: describe(name, each) for name, each in given.items() if torch.is_tensor(each)}
-    options = Options(given.get("activation"), given.get("out_dtype"), given.get("b_dtype"), 8, False, False)
+    options = Options(*map(given.get, ("activation", "out_dtype", "a_dtype", "b_dtype")), 8, False, False)
     call = pose(tensors, options)
     assert (traced.shape, traced.dtype) == (call.out_shape, getattr(torch, call.problem.out_dtype))

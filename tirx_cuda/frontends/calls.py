@@ -36,8 +36,8 @@ def pose(given: dict[str, Description], options: Options) -> Call:
     """`given` has the tensors by the names of `matmul`'s parameters."""
     _check_presence(given)
     a, b = given["a"], given["b"]
-    k = _depth(a, -1, options.a_dtype)
-    if k is None or k != _depth(b, -2, options.b_dtype):
+    k = depth_of(a, -1, options.a_dtype)
+    if k is None or k != depth_of(b, -2, options.b_dtype):
         rule = (
             "their packed bytes must hold the same K" if options.b_dtype else "b must have a row for each column of a"
         )
@@ -92,7 +92,7 @@ def pose(given: dict[str, Description], options: Options) -> Call:
     return Call(problem, views, out_shape)
 
 
-def _depth(tensor: Description, axis: int, packed_dtype: str | None) -> int | None:
+def depth_of(tensor: Description, axis: int, packed_dtype: str | None) -> int | None:
     """The K that an operand holds, or None if it cannot be one."""
     count, size = (2, 1) if packed_dtype == "int4" else packing(packed_dtype) if packed_dtype in SUB_BYTE else (1, 1)
     length = tensor.shape[axis:][:1]

@@ -60,6 +60,10 @@ def grouped_matmul(
 def _in_order(
     *,
     b2_scale: Tensor | None = None,
+    a_tensor_scale: Tensor | None = None,
+    b_tensor_scale: Tensor | None = None,
+    b2_tensor_scale: Tensor | None = None,
+    a_dtype: str | None = None,
     b_dtype: str | None = None,
     b_zero_point: int = 8,
     fast_accumulate: bool = False,
@@ -71,4 +75,5 @@ def _in_order(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Any, ...]:
     """The options of those two, as their schemas have them."""
-    return b2_scale, b_dtype, b_zero_point, fast_accumulate, bias, b2, bias2, residual, activation, out_dtype
+    scales = b2_scale, a_tensor_scale, b_tensor_scale, b2_tensor_scale
+    return *scales, a_dtype, b_dtype, b_zero_point, fast_accumulate, bias, b2, bias2, residual, activation, out_dtype

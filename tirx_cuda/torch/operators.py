@@ -10,11 +10,15 @@ import torch
 
 from ..backend import targets
 from ..errors import InvalidArgumentError
+from ..frontends.calls import depth_of
 from ..frontends.matmul import matmul
 from . import gradients
 
 _EPILOGUE = "Tensor? bias, Tensor? b2, Tensor? bias2, Tensor? residual, str? activation, ScalarType? out_dtype"
-_SCALES = "Tensor? a_scale, Tensor? b_scale, Tensor? b2_scale, str? b_dtype, int b_zero_point, bool fast_accumulate"
+_SCALES = (
+    "Tensor? a_scale, Tensor? b_scale, Tensor? b2_scale, Tensor? a_tensor_scale, Tensor? b_tensor_scale, "
+    "Tensor? b2_tensor_scale, str? a_dtype, str? b_dtype, int b_zero_point, bool fast_accumulate"
+)
 # The names are those of `tirx_cuda.matmul`'s parameters.
 _PARAMETERS = {
     "matmul": f"Tensor a, Tensor b, {_EPILOGUE}, bool tf32",
@@ -52,8 +56,8 @@ def _trace(names: tuple[str, ...], *values: Any) -> Any:
     """Extents may be symbolic here, so all checks but that of K wait for the real call."""
     given = dict(zip(names, values, strict=True))
     a, b = given["a"], given["b"]
-    depth = b.shape[-min(2, b.ndim)] * (2 if given.get("b_dtype") == "int4" else 1)
-    torch._check(a.shape[-1] == depth, lambda: f"a is {a.shape} and b is {b.shape}, but their K differs.")
+    depths = depth_of(a, -1, given.get("a_dtype")), depth_of(b, -2, given.get("b_dtype"))
+    torch._check(depths[0] == depths[1], lambda: f"a is {a.shape} and b is {b.shape}, but their K differs.")
     batch = a.shape[:-2] if "group_sizes" in given else torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return a.new_empty((*batch, *a.shape[-2:-1], *b.shape[1:][-1:]), dtype=given["out_dtype"] or _out_dtype(given))
 
