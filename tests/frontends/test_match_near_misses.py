@@ -80,6 +80,8 @@ def test_the_right_twins_match(body):
         (f"t[0] = ZERO; {IJ}for k in range(8):; >>>>t[0] += TERM; >>C[i, j] = t[0]", "before it is complete"),
         (f"{IJ}t[0] = ZERO; {K}t[0] += TERM; {IJ}C[i, j] = t[0]", "after it is overwritten"),
         (f"{SUM_IN_D}; >>C[i, j] = D[j, i]", "before it is complete"),
+        (f"{SUM_IN_D}; >>C[i, j] = ZERO; >>C[j, i] = D[i, j]", "out of order"),
+        (f"{CLEAR}; {K}C[i, j] += TERM; >>>>if k == 0:; >>>>>>C[i, j] = ZERO; >>>>C[i, j] += TERM", "in the middle"),
         (f"{IJ}C[i, j] = D[i, j]; {SUM_IN_D}", "before it is written"),
         (f"{IJ}D[i, j] = A[i, j]; {CLEAR}; {K}C[i, j] += D[i, k] * B[k, j]; >>D[i, j] = ZERO", "before it is complete"),
         (f"{SUM_IN_D}; {IJ}A[i, j] = D[i, j]", "both a factor and the output"),
@@ -176,6 +178,7 @@ def test_integers_that_wrap_otherwise(term, depth, reason):
     ("decode", "reason"),
     [
         (lambda word, k: (word >> (4 - k % 2 * 4).astype("uint8") & 15).astype("float16"), "low bits first"),
+        (lambda word, k: (word >> (k % 2 * 4).astype("uint8") & 15).astype("int4"), "is computed"),
         (lambda word, k: (word >> (k % 2 * 4).astype("uint8") & 7).astype("float16"), "is computed"),
         (
             lambda word, k: (word >> (k % 2 * 4).astype("uint8") & 15).astype("uint8") - tvm.tirx.const(8, "uint8"),
@@ -188,6 +191,11 @@ def test_4_bit_weights_that_decode_otherwise(decode, reason):
     x, packed = tensor(8, 32), tensor(8, 16, dtype="uint8")
     weights = te.compute((8, 32), lambda j, k: decode(packed[j, k // 2].asobject(), k).astype("float16"))
     refused(function(x, packed, topi.nn.dense(x, weights)), reason)
+
+
+def test_a_tensor_of_signed_4_bit_integers():
+    x, weights = tensor(8, 32), tensor(8, 32, dtype="int4")
+    refused(function(x, weights, topi.nn.dense(x, topi.cast(weights, "float16"))), "is computed")
 
 
 def test_what_resembles_a_matmul():

@@ -178,6 +178,8 @@ class _Reader:
         """A store on the first turn of some loops is read as one that stands before them."""
         if not isinstance(statement, tirx.BufferStore):
             raise NoMatch("a reduction starts with more than one store")
+        if statement.buffer in self.definitions and first_of & set(self.definitions[statement.buffer].loops):
+            raise NoMatch(f"{statement.buffer.name} is cleared in the middle of a sum")
         self._store(statement, replace(scope, loops=tuple(loop for loop in scope.loops if loop not in first_of)))
         defined = self.definitions[statement.buffer]
         used = find(tvm.ir.Var, [*defined.indices, defined.value, *defined.guards])
@@ -197,6 +199,8 @@ class _Reader:
         for load in own:
             if self.space.offset(buffer, [self._inline(at, scope) for at in load.indices], compact=True) != offset:
                 raise NoMatch(f"an element of {buffer.name} is made from another one")
+        if before and not self._is_same_turn(outer, self._solve(buffer, before.indices, indices)):
+            raise NoMatch(f"the stores to {buffer.name} in one loop overwrite each other out of order")
         if any(read.same_as(buffer) and loops & set(scope.loops) for read, loops in self._reads):
             raise NoMatch(f"{buffer.name} is read before it is complete")
         if self._cleared.pop(buffer, repeats) != repeats:
@@ -250,7 +254,7 @@ class _Reader:
             return load
         values = self._solve(buffer, defined.indices, load.indices)
         # In a loop that both stand in, the element must be the one of this turn. The others must be over.
-        this_turn = all(self.space.poly(values.get(loop.var, loop.var)) == Poly.of(loop) for loop in shared)
+        this_turn = self._is_same_turn(shared, values)
         left_over = [loop for loop in defined.loops if loop.var not in values and loop not in shared | defined.summed]
         if not this_turn or left_over or shared & defined.summed or buffer in self._cleared:
             raise NoMatch(f"{buffer.name} is read before it is complete, or after it is overwritten")
@@ -258,6 +262,9 @@ class _Reader:
             if not any(tvm_ffi.structural_equal(substitute(guard, values), other) for other in scope.guards):
                 raise NoMatch(f"{buffer.name} is written only where {guard}")
         return substitute(defined.value, values)
+
+    def _is_same_turn(self, loops: frozenset[Atom], values: Mapping[Any, Expr]) -> bool:
+        return all(self.space.poly(values.get(loop.var, loop.var)) == Poly.of(loop) for loop in loops)
 
     def _solve(self, buffer: Any, written: Sequence[Expr], wanted: Sequence[Expr]) -> dict[Any, Expr]:
         """The turn of the loops that writes the wanted element. They must write each element once."""

@@ -14,6 +14,7 @@ from .indices import Atom, NoMatch, Space, dtype_of
 
 PROMOTED = ("float16", "bfloat16", "float32")  # whatever is computed in one of these is computed in float32
 _EXACT_INTEGERS = ("int32", "int64")
+_WHOLE_BYTES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 
 @dataclass(frozen=True)
@@ -96,14 +97,14 @@ def _brief(value: Expr) -> str:
 
 def _is_promotion(source: str, target: str) -> bool:
     """Whether leaving the cast out changes no more than the rounding."""
-    if "int" in source and "int" in target:
+    if source in _WHOLE_BYTES and target in _WHOLE_BYTES:
         return bool(np.can_cast(source, target))
     return target in PROMOTED and source not in ("bool", "float64")
 
 
 def _stored(value: Expr) -> Factor | None:
     if isinstance(value, tvm.ir.TensorLoad):
-        return Factor(value, dtype_of(value))
+        return None if dtype_of(value) == "int4" else Factor(value, dtype_of(value))  # ours is not two's complement
     if not is_call_to(value, "tirx.reinterpret"):
         return _nibbles(value)
     bits = _stored(value.args[0])  # small floats often travel as integers
@@ -116,7 +117,7 @@ def _nibbles(value: Expr) -> Factor | None:
     """`(word >> shift & 15) - zero_point`, with casts anywhere that keep the value."""
     signed = not dtype_of(value).startswith("uint")
     if isinstance(value, tirx.Cast):
-        inner = _nibbles(value.value) if dtype_of(value) in PROMOTED or "int" in dtype_of(value) else None
+        inner = _nibbles(value.value) if dtype_of(value) in PROMOTED + _WHOLE_BYTES else None
         return inner if inner and (signed or not inner.zero_point) else None
     if isinstance(value, tirx.Sub | tirx.Add) and isinstance(value.b, tirx.IntImm | tirx.FloatImm):
         inner, step = _nibbles(value.a), value.b.value * (1 if isinstance(value, tirx.Sub) else -1)
@@ -130,6 +131,6 @@ def _nibbles(value: Expr) -> Factor | None:
                 if word.ty.dtype.bits < word.value.ty.dtype.bits:
                     return None
                 word = word.value
-            if isinstance(word, tvm.ir.TensorLoad) and "int" in dtype_of(word):
+            if isinstance(word, tvm.ir.TensorLoad) and dtype_of(word) in _WHOLE_BYTES:
                 return Factor(word, "int4", shifted.b)
     return None
