@@ -178,7 +178,7 @@ KERNELS = {
             ("[%r4+7]", "[0x200000]", sim.AddressError, "can reach only lanes"),
             ("0x08020010", "0x10020010", sim.TrapError, "M is 256"),
             ("0x08020010", "0x08020110", sim.TrapError, "no type of this kind"),
-            ("0x08020010", "0x08020014", sim.UnsupportedError, "sparse"),
+            ("0x08020010", "0x08020014", sim.TrapError, "sparsity bit"),
             ("0x4000", "0", sim.TrapError, "no tcgen05 matrix descriptor"),
             ("mma.cta_group::1", "mma.cta_group::2", sim.TrapError, "no peer"),
             (

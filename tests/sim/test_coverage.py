@@ -13,10 +13,7 @@ from tirx_cuda import sim
 from tirx_cuda.nvvm.op import OPS
 
 # The manual lists these.
-NOT_MODELLED = re.compile(
-    r"bulk\.tensor\S*im2col|tcgen05\.(shift|cp\S*\.4x256b|mma\S*\.(sp|ashift)|mma\.ws.*%p\d+, %)"
-    r"|(ld|st)matrix\S*\.b8|cvt\.rs\S*x4|cvt\S*\.scaled::"
-)
+NOT_MODELLED = re.compile(r"bulk\.tensor\S*im2col::w|tcgen05\.(shift|cp\S*\.4x256b|mma\S*\.ashift)|cvt\.rs\S*x4")
 
 
 def decode(statements):

@@ -61,9 +61,7 @@ def scaled(values: Array, scale_type: str, scales: Array) -> Array:
 
 def expand_sparse(values: Array, element: str, metadata: Array, selector: int) -> Array:
     """The 16 dense rows of a warp's sparse A, from its kept half and the metadata word of each lane."""
-    width = max(ELEMENT_BITS[element], 8) // ELEMENT_BITS[element]  # 4-bit elements are kept in pairs
-    kept = values.reshape(16, -1, width).repeat(2 if element == "tf32" else 1, axis=1)  # a tf32 has two indices
-    threads = kept.shape[1] // 8
+    threads = values.size * ELEMENT_BITS[element] // min(max(ELEMENT_BITS[element], 8), 16) // 128
     if (selector + 1) * threads > 4:
         raise TrapError(f"The sparsity selector is {selector}, but must be below {4 // threads} for this shape.")
     words = metadata.reshape(8, 4)[:, selector * threads :][:, :threads]
@@ -72,9 +70,19 @@ def expand_sparse(values: Array, element: str, metadata: Array, selector: int) -
         indices = indices.reshape(8, threads, 2, 8).transpose(2, 0, 1, 3).reshape(16, -1)
     else:  # words alternate between the two rows
         indices = indices.reshape(8, -1, 2, 16).transpose(2, 0, 1, 3).reshape(16, -1)
-    dense = np.zeros((16, 2 * kept.shape[1], width))
-    dense[np.arange(16)[:, None], np.arange(kept.shape[1]) // 2 * 4 + indices] = kept
-    return dense[:, :: 2 if element == "tf32" else 1].reshape(16, -1)
+    return scatter_kept(values.reshape(16, -1), indices)
+
+
+def scatter_kept(values: Array, indices: Array) -> Array:
+    """Dense rows, from their kept halves and the two places of every four that those take.
+
+    A tf32 takes two places, and a pair of 4-bit elements one.
+    """
+    (rows, count), halves = indices.shape, max(indices.shape[1] // values.shape[1], 1)
+    kept = values.repeat(halves, axis=1).reshape(rows, count, -1)
+    dense = np.zeros((rows, 2 * count, kept.shape[2]))
+    dense[np.arange(rows)[:, None], np.arange(count) // 2 * 4 + indices] = kept
+    return dense[:, ::halves].reshape(rows, -1)
 
 
 def accumulate(product: Array, addend: Array | None, accumulator: str, *, satfinite: bool = False) -> Array:

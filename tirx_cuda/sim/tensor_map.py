@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -20,8 +20,9 @@ FIELDS = np.dtype({
     "names": [
         "magic", "global_address", "global_dim", "global_stride", "box_dim", "element_stride",
         "rank", "elemtype", "interleave_layout", "swizzle_mode", "swizzle_atomicity", "fill_mode",
+        "is_im2col", "lower_corner", "upper_corner",
     ],
-    "formats": ["S4", "u8", "5u8", "5u8", "5u2", "5u1", *["u1"] * 6],
+    "formats": ["S4", "u8", "5u8", "5u8", "5u2", "5u1", *["u1"] * 7, "3i2", "3i2"],
     "itemsize": TENSOR_MAP_BYTES,
 })  # fmt: skip
 
@@ -37,6 +38,7 @@ _BY_NAME = {
     "float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64", "tfloat32": "tf32",
     "float4_e2m1fn": "b4x16_p64", "float6_e2m3fn": "b6x16_p32", "float6_e3m2fn": "b6x16_p32",
 }  # fmt: skip
+_IM2COL_BITS = {3: 16, 4: 8, 5: 5}  # of a corner or an offset, by rank
 _FLOATS = ("f16", "bf16", "tf32", "f32", "f64")
 
 
@@ -58,18 +60,19 @@ def _bytes_of_16(element: str) -> tuple[int, int]:
 
 @dataclass(frozen=True, eq=False)
 class TensorMap:
-    """The arguments of `cuTensorMapEncodeTiled`.
+    """The arguments of `cuTensorMapEncodeTiled`, or with `corners`, of `cuTensorMapEncodeIm2col`.
 
     Attributes:
         array: Its first element is the base address, and its extent bounds the accesses.
         dtype: The name of the element type, such as "bfloat16", or a `CUtensorMapDataType`.
         dims: The extents of the tensor, innermost first.
         strides: In bytes, for each dimension but the innermost.
-        box: The extents of one copy, innermost first.
+        box: The extents of one copy, innermost first. For im2col, its channels and its pixels.
         element_strides: The step along each dimension. The default is 1.
         interleave: A `CUtensorMapInterleave`.
         swizzle: A `CUtensorMapSwizzle`: 0 for none, and 1, 2 and 3 for 32, 64 and 128 bytes.
         oob_fill: A `CUtensorMapFloatOOBfill`: 0 for zeros, 1 for NaN.
+        corners: For im2col, the lower and the upper corner of the pixels' box, each with W first.
     """
 
     array: Array
@@ -82,6 +85,7 @@ class TensorMap:
     interleave: int = 0
     swizzle: int = 0
     oob_fill: int = 0
+    corners: tuple[Sequence[int], Sequence[int]] | None = None
 
     def __post_init__(self) -> None:
         _require(isinstance(self.array, np.ndarray), "array", type(self.array), "a NumPy array")
@@ -90,6 +94,8 @@ class TensorMap:
         _require(self.interleave in range(3), "interleave", self.interleave, "0, 1 or 2")
         _require(self.swizzle in range(7), "swizzle", self.swizzle, "from 0 to 6")
         _require(self.oob_fill in range(2), "oob_fill", self.oob_fill, "0 or 1")
+        paired = self.corners is None or [isinstance(each, Sized) for each in self.corners] == [True, True]
+        _require(paired, "corners", self.corners, "a pair of sequences")
         _check_supported(self.interleave, self._swizzle()[1])
         self._tensor(self.array.ctypes.data).check()
 
@@ -99,8 +105,9 @@ class TensorMap:
     def _tensor(self, address: int) -> "Tensor":
         element = _BY_NAME[self.dtype] if isinstance(self.dtype, str) else _BY_DRIVER_TYPE[self.dtype]
         steps = [1] * len(self.dims) if self.element_strides is None else self.element_strides
-        lists = map(tuple, (self.dims, self.strides, self.box, steps))
-        return Tensor(address, element, _swizzle(*self._swizzle()), bool(self.oob_fill), *lists)
+        dims, strides, box, steps = map(tuple, (self.dims, self.strides, self.box, steps))
+        swizzle, corners = _swizzle(*self._swizzle()), tuple(map(tuple, self.corners or ()))
+        return Tensor(address, element, swizzle, bool(self.oob_fill), dims, strides, box, steps, corners)
 
     def encode(self, address: int) -> bytes:
         """The map's bytes in the simulator, where the array lies at `address`."""
@@ -108,7 +115,8 @@ class TensorMap:
         lists = [(*values, *[0] * 5)[:5] for values in (tensor.dims, tensor.strides, tensor.box, tensor.steps)]
         options = len(self.dims) - 1, _BY_ELEMTYPE.index(tensor.element), 0, *self._swizzle(), self.oob_fill
         record = np.zeros((), FIELDS)
-        record[()] = (MAGIC, address, *lists, *options)
+        corners = [(*corner, 0, 0, 0)[:3] for corner in tensor.corners or ((), ())]
+        record[()] = (MAGIC, address, *lists, *options, bool(tensor.corners), *corners)
         return record.tobytes()
 
 
@@ -153,6 +161,7 @@ class Tensor(NamedTuple):
     strides: tuple[int, ...]
     box: tuple[int, ...]
     steps: tuple[int, ...]
+    corners: tuple[tuple[int, ...], ...]  # none, unless it is for im2col
 
     @property
     def payload(self) -> int:
@@ -167,7 +176,10 @@ class Tensor(NamedTuple):
         _require(self.address % 16 == 0, "address", hex(self.address), "a multiple of 16")
         _require_each("dims", self.dims, rank, range(1, 2**32 + 1), "from 1 to 2^32")
         _require_each("strides", self.strides, rank - 1, range(0, 2**40, align), f"multiples of {align} below 2^40")
-        _require_each("box", self.box, rank, range(1, 257), "from 1 to 256")
+        if self.corners:
+            self._check_im2col()
+        else:
+            _require_each("box", self.box, rank, range(1, 257), "from 1 to 256")
         _require_each("element_strides", self.steps, rank, range(1, 9), "from 1 to 8")
         _require(self.element in _FLOATS or not self.fills_nan, "oob_fill", 1, "0 unless the elements are floats")
         if self.element in _PACKED:
@@ -179,13 +191,31 @@ class Tensor(NamedTuple):
         _require(row % 16 == 0, "innermost box extent", f"{row:g} bytes", "a multiple of 16 bytes")
         _require(row <= (span or row), "innermost box extent", f"{row:g} bytes", f"at most the swizzle's {span} bytes")
 
+    def _check_im2col(self) -> None:
+        rank = len(self.dims)
+        _require(rank in _IM2COL_BITS, "rank", rank, "from 3 to 5 for im2col")
+        _require_each("box", self.box, 2, range(1, 1025), "from 1 to 1024")
+        _require(self.box[0] <= 256, "box", list(self.box), "at most 256 channels wide")
+        half = 1 << _IM2COL_BITS[rank] - 1
+        for corner in self.corners:
+            _require_each("corners", corner, rank - 2, range(-half, half), f"from {-half} to {half - 1} at this rank")
+        _require(all(self._pixel_ranges()), "corners", self.corners, "around at least one pixel")
+
+    def _pixel_ranges(self) -> list[range]:
+        """Where a filter may start, along W, H and D."""
+        return [range(low, dim + high) for dim, low, high in zip(self.dims[1:-1], *self.corners, strict=True)]
+
     def _innermost_bytes(self, first: int) -> tuple[int, int, int]:
         """Where a box starts in a row, its width, and the row's."""
         packed = _bytes_of_16(self.element)[0]
         return first * packed // 16, self.box[0] * packed // 16, self.dims[0] * packed // 16
 
-    def box_at(self, corner: Sequence[int]) -> Box:
+    def _check_copy(self, corner: Sequence[int], *, im2col: bool) -> int:
+        """Returns the byte of a row at which the copy starts."""
         packed, (start, row, _) = _bytes_of_16(self.element)[0], self._innermost_bytes(corner[0])
+        if im2col != bool(self.corners):
+            modes = ("a tiled", "an im2col")
+            raise TrapError(f"This is {modes[im2col]} copy, but it has {modes[not im2col]} tensor map.")
         if len(corner) != len(self.dims):
             raise AddressError(f"The copy gives {len(corner)} coordinates, but its tensor map has {len(self.dims)}.")
         if corner[0] * packed % (16 * (align := 16 if self.payload == 16 else row)):
@@ -195,17 +225,45 @@ class Tensor(NamedTuple):
                 f"The simulator does not model a box whose rows ({row} bytes) are shorter than its swizzle "
                 f"({self.swizzle.span} bytes)."
             )
+        return start
+
+    def box_at(self, corner: Sequence[int]) -> Box:
+        start = self._check_copy(corner, im2col=False)
         if all(0 <= first <= dim - extent for first, dim, extent in zip(corner, self.dims, self.box, strict=True)):
             first_box = _first_box(self)
             shift = start + sum(map(operator.mul, corner[1:], self.strides))
             return first_box._replace(addresses=first_box.addresses + shift)
         return self.clipped_box(corner)
 
-    def clipped_box(self, corner: Sequence[int]) -> Box:
-        start, row, width = self._innermost_bytes(corner[0])
+    def _row(self, first: int) -> tuple[int, Array, Array]:
+        """The bytes of each piece of a row of the box, which pieces lie in the tensor, and the offsets of all."""
+        start, row, width = self._innermost_bytes(first)
         unit = math.gcd(16, width) if start < width < start + row else 16
         offsets = np.arange(start, start + row, unit)
-        inside = (offsets >= 0) & (offsets < width)
+        return unit, (offsets >= 0) & (offsets < width), offsets
+
+    def column_at(self, corner: Sequence[int], tap: Sequence[int]) -> Box:
+        """For im2col: the pixel at `tap` in the filter, as the filter walks from `corner` through W, H, D and N."""
+        self._check_copy(corner, im2col=True)
+        if max(tap) >> (bits := _IM2COL_BITS[len(corner)]):
+            raise TrapError(f"The im2col offsets are {list(tap)}, but must be from 0 to {2**bits - 1} at this rank.")
+        moves, indices = np.arange(self.box[1]), []
+        for first, allowed, step, shift in zip(corner[1:], self._pixel_ranges(), self.steps[1:], tap, strict=False):
+            if first not in allowed:
+                raise AddressError(
+                    f"Out of bounds: an im2col copy starts at {list(corner)}, but the corners of its tensor map allow "
+                    f"only {allowed.start} to {allowed[-1]} where it has {first}."
+                )
+            laps, places = np.divmod(moves - len(range(first, allowed.stop, step)), len(allowed[::step]))
+            wrapped = laps >= 0
+            indices.append(np.where(wrapped, allowed.start + places * step, first + moves * step) + shift)
+            moves = (laps + 1) * wrapped
+        pixels, (unit, inside, offsets) = np.array([*indices, corner[-1] + moves]).T, self._row(corner[0])
+        inside = (((pixels >= 0) & (pixels < self.dims[1:])).all(axis=1, keepdims=True) & inside).ravel()
+        return Box(unit, inside, ((pixels @ self.strides)[:, None] + offsets).ravel()[inside] + self.address)
+
+    def clipped_box(self, corner: Sequence[int]) -> Box:
+        unit, inside, offsets = self._row(corner[0])
         for axis in range(1, len(corner)):
             index = np.arange(corner[axis], corner[axis] + self.box[axis], self.steps[axis])[:, None]
             offsets = (index * self.strides[axis - 1] + offsets).ravel()
@@ -221,12 +279,14 @@ def _first_box(tensor: Tensor) -> Box:
 @lru_cache(maxsize=256)
 def decode_tensor(data: bytes) -> Tensor:
     fields: tuple[Any, ...] = np.frombuffer(data, FIELDS).tolist()[0]
-    magic, address, *lists, last, element, interleave, mode, atomicity, fill = fields
+    magic, address, *lists, last, element, interleave, mode, atomicity, fill, is_im2col, lower, upper = fields
     if magic != MAGIC:
         raise AddressError("The address of the tensor map holds no tensor map. Pass a `sim.TensorMap` there.")
     _check_supported(interleave, atomicity, mode)
     dims, strides, box, steps = (tuple(values[: last + 1].tolist()) for values in lists)
-    tensor = Tensor(address, _BY_ELEMTYPE[element], _swizzle(mode, atomicity), fill, dims, strides[:-1], box, steps)
+    corners = tuple(tuple(corner[: last - 1].tolist()) for corner in (lower, upper) if is_im2col)
+    swizzle, box = _swizzle(mode, atomicity), box[:2] if is_im2col else box
+    tensor = Tensor(address, _BY_ELEMTYPE[element], swizzle, fill, dims, strides[:-1], box, steps, corners)
     try:
         tensor.check()
     except InvalidArgumentError as error:

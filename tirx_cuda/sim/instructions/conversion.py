@@ -60,6 +60,14 @@ def _between_floats(d: Decoder, result: str, source: str) -> Run:
     types = _register_type(result), _register_type(source)
     if count == 1:
         return d.compute(function, *types)
+    if packed > 1 and d.flag("scaled::n2::ue8m0"):
+
+        def scale(a: Array, scales: Array) -> Array:
+            factors = numerics.UE8M0.decode(np.array(numerics.unpack(numerics.UE8M0, scales, count)))
+            exact = fmt.decode(np.array(numerics.unpack(fmt, a, count))) * factors
+            return numerics.pack(to, list(numerics.convert(to, numerics.F64, exact.view(np.uint64), **modifiers)))
+
+        return d.compute(scale, *types, "b16")
     if packed > 1:
         return d.compute(lambda a: numerics.pack(to, list(function(np.array(numerics.unpack(fmt, a, count))))), *types)
     if count > 2:

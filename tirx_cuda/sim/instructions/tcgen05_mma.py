@@ -10,7 +10,7 @@ from ..asynchronous import Issue, Stamp
 from ..decoding import Decoder, instruction
 from ..errors import TrapError, UnsupportedError
 from ..lanes import Array, Lanes
-from ..matrices import ACCUMULATORS, accumulate, container_values, element_values, scaled, unpack_padded
+from ..matrices import ACCUMULATORS, accumulate, container_values, element_values, scaled, scatter_kept, unpack_padded
 from ..program import Run
 from ..syntax import Address
 from ..tensor_memory import LANES, TensorMemory, bands, split_address
@@ -36,7 +36,7 @@ class _Form(NamedTuple):
 
     rows: int  # of each CTA
     n: int
-    k: int
+    k: int  # of the A that is stored
     splits: int  # equal parts of N that lie in lanes of their own
     types: tuple[str, str]
     transposes: tuple[bool, bool]
@@ -45,10 +45,11 @@ class _Form(NamedTuple):
     saturates: bool
     scale_type: str
     scale_ids: tuple[int, int]
+    selector: int
 
 
 @lru_cache(maxsize=256)
-def _decode(kind: str, group: int, stationary: bool, blocks: int, descriptor: int) -> _Form:
+def _decode(kind: str, group: int, stationary: bool, sparse: bool, blocks: int, descriptor: int) -> _Form:
     def field(low: int, count: int = 1) -> int:
         return descriptor >> low & (1 << count) - 1
 
@@ -57,8 +58,13 @@ def _decode(kind: str, group: int, stationary: bool, blocks: int, descriptor: in
             raise TrapError(f"The instruction descriptor {descriptor:#010x} is illegal for .kind::{kind}: {rule}.")
 
     k, elements, accumulators = _KINDS[kind]
-    if field(2) or (blocks and field(31)):
-        raise UnsupportedError("The simulator does not model a `tcgen05.mma` that is sparse or has K = 96.")
+    require(field(2) == sparse, "its sparsity bit must be set with `.sp`, and only then")
+    selector = field(0, 2) * sparse
+    require(k < 32 or not selector, "the sparsity selector must be 0")
+    if selector > 1 or (blocks and field(31)):
+        raise UnsupportedError(
+            "The simulator does not model a `tcgen05.mma` with K = 96 or a sparsity selector above 1."
+        )
     require(not descriptor & (0x0700_004B if blocks else 0x2080_0040), "a reserved bit is set")
     require(field(7, 3) in elements and field(10, 3) in elements, "A or B has no type of this kind")
     require(blocks or field(4, 2) in accumulators, "D has no type of this kind")
@@ -69,16 +75,27 @@ def _decode(kind: str, group: int, stationary: bool, blocks: int, descriptor: in
     require(k < 64 or not any(transposes), "it takes no transposed operand")
     m, n = field(24, 5) << 4, field(17, 6) << 3
     heights = (32, 64, 128) if stationary else (128, 256) if group == 2 else (128,) if blocks else (64, 128)
+    heights = heights[-1:] if sparse and blocks else heights
     step = 8 * group * (2 if (kind == "i8" and (group == 2 or n > 32)) or (transposes[1] and k == 32) else 1)
     require(m in heights, f"M is {m}, but must be one of {heights}")
-    require(n in ((64, 128, 256) if stationary else range(step, 257, step)), f"N cannot be {n}")
+    require(n in ((64, 128, 256)[: 3 - sparse] if stationary else range(step, 257, step)), f"N cannot be {n}")
     scale_type, ids = "ue8m0" if field(23) else "ue4m3", (field(29, 2), field(4, 2))
     if blocks:
         require(field(23) or blocks == 4, "ue4m3 scales need blocks of 16")
         require(not any(each % blocks for each in ids), f"the scale ids {ids} must be multiples of {blocks}")
-    splits = LANES * group // m if stationary or group == 2 else 1
-    negates = field(13) != field(14)
-    return _Form(m // group, n, k, splits, types, transposes, accumulator, negates, bool(field(3)), scale_type, ids)
+    splits = LANES * group // m if stationary or (group == 2 and not sparse) else 1
+    negates, saturates = field(13) != field(14), bool(field(3))
+    return _Form(
+        m // group, n, k, splits, types, transposes, accumulator, negates, saturates, scale_type, ids, selector
+    )
+
+
+def _zeroed_columns(descriptor: int, splits: int, n: int) -> Array:
+    """Each part of N has runs of columns that are used and that are zero, and its own place to start in them."""
+    zeros, used = (descriptor >> 40 & 0xFF) + 1, (descriptor >> 48 & 0xFF) + 1
+    starts = [(descriptor >> 8 * part & 0xFF) + used * (descriptor >> 32 + part & 1) for part in range(splits)]
+    places: Array = np.add.outer(starts, np.arange(n // splits)).ravel() % (used + zeros)
+    return places >= used
 
 
 def _values(form: _Form, element: str, data: Array, *, packed: bool) -> Array:
@@ -100,10 +117,15 @@ class _Product:
     blocks: int
     scale_addresses: list[int]
     disabled_lanes: int
+    metadata_address: int | None
+    column_mask: int  # a zero-column mask descriptor
 
     def land(self, issue: Issue, stamp: Stamp) -> None:
         form, count = self.form, self.form.n // len(self.ctas)
-        b = np.concatenate([self._shared(issue, stamp, cta, self.b_descriptor, 1, count) for cta in self.ctas])
+        shift = self.column_mask >> 56 & 0x3F
+        b = np.concatenate([self._shared(issue, stamp, cta, self.b_descriptor, 1, count, shift) for cta in self.ctas])
+        if self.column_mask >> 39 & 1:
+            b[_zeroed_columns(self.column_mask, form.splits, form.n)] = 0
         for rank, cta in enumerate(self.ctas):
             memory = cta.unit(TensorMemory)
             if self.a_in_tensor_memory:
@@ -112,7 +134,10 @@ class _Product:
             else:
                 a = self._shared(issue, stamp, cta, self.a, 0, form.rows)
             # One matrix for each part of N. A in tensor memory has a copy in the lanes of each.
-            a, parts = a.reshape(-1, form.rows, form.k), b.reshape(form.splits, -1, form.k)
+            a, parts = a.reshape(-1, form.rows, form.k), b.reshape(form.splits, -1, b.shape[1])
+            if self.metadata_address is not None:
+                indices = self._kept_places(issue, stamp, memory, self.metadata_address)
+                a = np.array([scatter_kept(a[part % len(a)], each) for part, each in enumerate(indices)])
             if self.blocks:
                 a = np.array(
                     [self._scale(issue, stamp, memory, 0, part, a[part % len(a)]) for part in range(form.splits)]
@@ -121,15 +146,27 @@ class _Product:
             product = (-a if form.negates else a) @ parts.mT
             self._accumulate(issue, stamp, memory, product, self.disabled_lanes >> LANES * rank & (1 << LANES) - 1)
 
-    def _shared(self, issue: Issue, stamp: Stamp, cta: CTA, descriptor: int, operand: int, rows: int) -> Array:
+    def _shared(
+        self, issue: Issue, stamp: Stamp, cta: CTA, descriptor: int, operand: int, rows: int, first: int = 0
+    ) -> Array:
         """Operand 0 is A and 1 is B. Both come with K along their rows."""
         form, transposed = self.form, self.form.transposes[operand]
         if transposed and (form.k == 8) != (descriptor >> 61 == 1):
             raise TrapError("A transposed operand has the swizzle with 32-byte atoms if it is tf32, and only then.")
-        lines, size = (form.k, rows * _K_BYTES // form.k) if transposed else (rows, _K_BYTES)
+        depth, end = 2 if operand and self.metadata_address is not None else 1, first + rows
+        lines, size = (depth * form.k, -(-end * 2 // form.k) * 16) if transposed else (end, depth * _K_BYTES)
         data = read_matrix(issue, stamp, cta, descriptor, transposed, lines, size)
         values = _values(form, form.types[operand], data, packed=True)
-        return values.T if transposed else values
+        return (values.T if transposed else values)[first:end]
+
+    def _kept_places(self, issue: Issue, stamp: Stamp, memory: TensorMemory, address: int) -> Array:
+        """The metadata of a sparse A, for each part of N and each row."""
+        narrow = self.form.k >= 32
+        words = self._block(issue, stamp, memory, address + self.form.selector, 1 + narrow, writes=False)
+        indices = words[..., None] >> np.arange(0, 32, 2) & 3
+        if not narrow:  # lane g has the first halves of rows g and g + 8, and lane g + 8 their second halves
+            indices = indices.reshape(-1, 2, 8, 2, 8).transpose(0, 3, 2, 1, 4)
+        return indices.reshape(self.form.splits, self.form.rows, -1)
 
     def _block(
         self, issue: Issue, stamp: Stamp, memory: TensorMemory, address: int, width: int, *, writes: bool
@@ -184,14 +221,16 @@ def multiply(d: Decoder) -> Run:
     kind = d.need(*(f"kind::{kind}" for kind in _KINDS)).removeprefix("kind::")
     group, stationary, blocks = d.cta_group(), d.flag("ws"), _scale_blocks(d, kind)
     d.match(r"collector::(a|b[0-3])::(fill|use|lastuse|discard)")
-    if d.take("sp", "ashift") or (stationary and len(d.operands) > 5):
-        raise UnsupportedError("the simulator does not model a `tcgen05.mma` that is sparse, shifts or masks columns")
-    read_d = d.tensor_address()
+    if d.flag("ashift"):
+        raise UnsupportedError("the simulator does not model a `tcgen05.mma` that shifts A")
+    sparse, read_d = d.flag("sp"), d.tensor_address()
     a_in_tensor_memory = bool(d.operands) and isinstance(d.operands[0], Address)
     read_a = d.tensor_address() if a_in_tensor_memory else d.source("b64")
-    readers = [read_d, read_a, d.source("b64"), d.source("b32"), *(d.tensor_address() for _ in range(2 * bool(blocks)))]
+    read_b, read_metadata = d.source("b64"), d.tensor_address() if sparse else None
+    readers = [read_d, read_a, read_b, d.source("b32"), *(d.tensor_address() for _ in range(2 * bool(blocks)))]
     read_mask = d.sources("b32", 4 * group) if d.operands and isinstance(d.operands[0], tuple) else None
     read_adds = d.source("pred")
+    read_columns = d.source("b64") if stationary and d.operands else None
     addend_scale = 2.0 ** -d.immediate(range(16)) if d.operands else 1.0
 
     def run(warp: Warp, lanes: Lanes) -> None:
@@ -200,10 +239,14 @@ def multiply(d: Decoder) -> Run:
             d_address, a, b, descriptor, *scales = [read(registers).item(lane) for read in readers]
             disabled = int.from_bytes(read_mask(registers)[:, lane].tobytes(), "little") if read_mask else 0
             form, scale = (
-                _decode(kind, group, stationary, blocks, descriptor),
+                _decode(kind, group, stationary, sparse, blocks, descriptor),
                 addend_scale * read_adds(registers).item(lane),
             )
-            product = _Product(form, ctas, d_address, a, a_in_tensor_memory, b, scale, blocks, scales, disabled)
+            metadata = read_metadata(registers).item(lane) if read_metadata else None
+            columns = read_columns(registers).item(lane) if read_columns else 0
+            product = _Product(
+                form, ctas, d_address, a, a_in_tensor_memory, b, scale, blocks, scales, disabled, metadata, columns
+            )
             enqueue(warp, product.land)
 
     return run

@@ -49,13 +49,17 @@ def _four_rows(tensor: Tensor, corner: list[int]) -> Box:
 @instruction("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor")
 def tensor_copy(d: Decoder) -> Run:
     reducer, (to_space, from_space) = reducer_of(d), (d.space(), d.space())
-    if d.match("im2col.*"):
-        raise UnsupportedError("the simulator does not model the im2col modes")
-    four_rows = d.take("tile", "tile::gather4", "tile::scatter4") not in ("tile", None)
+    if d.match("im2col::w.*"):
+        raise UnsupportedError("the simulator does not model the wide im2col modes")
+    mode = d.take("tile", "tile::gather4", "tile::scatter4", "im2col", "im2col_no_offs") or "tile"
+    four_rows, im2col = mode.endswith("4"), mode.startswith("im2col")
     if loads := to_space != "global":
         shared, (tensor_map, coordinates) = d.pointer(to_space), _tensor_operand(d, four_rows)
     else:
         (tensor_map, coordinates), shared = _tensor_operand(d, four_rows), d.pointer(from_space)
+    if mode == "im2col" and len(d.operands) > 1:  # the offsets come after the mbarrier
+        d.operands.insert(0, d.operands.pop(1))
+    read_tap = d.sources("u16", len(coordinates) - 2) if mode == "im2col" else None
 
     def describe(warp: Warp, lane: int) -> Transfer:
         registers = warp.registers
@@ -66,7 +70,10 @@ def tensor_copy(d: Decoder) -> Run:
             raise AddressError(f"Out of bounds: a tensor store cannot start at the negative coordinates {corner}.")
         if address % 128:
             raise AddressError("Misaligned: the shared address of a tensor copy must be a multiple of 128.")
-        box = _four_rows(tensor, corner) if four_rows else tensor.box_at(corner)
+        if im2col:
+            box = tensor.column_at(corner, read_tap(registers)[:, lane].tolist() if read_tap else [0] * 3)
+        else:
+            box = _four_rows(tensor, corner) if four_rows else tensor.box_at(corner)
         size = len(box.inside) * box.unit
         home, array = window_at(warp, shared.space, address), window_at(warp, "global", tensor.address)
         units, low, high = _tile_units(tensor.swizzle, address - home.origin, size * 16 // tensor.payload)
