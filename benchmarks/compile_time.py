@@ -76,9 +76,8 @@ def main():
     medians = {name: statistics.median(seconds) for name, seconds in samples.items()}
     print(f"loading the plugin   {medians['plugin'] * 1e3:7.0f} ms")
     for name in ("triton", "ours", "ours, cached"):
-        print(
-            f"{name:<20} {medians[name] * 1e3:7.0f} ms  {medians[name] / medians['triton']:.2f} of Triton's cold compile"
-        )
+        ratio = medians[name] / medians["triton"]
+        print(f"{name:<20} {medians[name] * 1e3:7.0f} ms  {ratio:.2f} of Triton's cold compile")
 
 
 if __name__ == "__main__":

@@ -1,29 +1,35 @@
 """Stock TVM: dlight's schedule of a plain matmul. It uses tensor cores only for float16, so it gets that type."""
 
 import functools
+import inspect
 from typing import Any
 
 import numpy as np
 import tvm
 from tvm import te
 
-import tirx_cuda
 from tirx_cuda.backend import targets
 from tirx_cuda.backend.kernel import Kernel
 from tirx_cuda.backend.targets import Chip
+from tirx_cuda.frontends.compiling import cached_kernel
 from tirx_cuda.frontends.fallback import schedule_by_dlight
 from tirx_cuda.schedules import Gemm
 from tirx_cuda.tuning.arena import Contender, Run
 from tirx_cuda.tuning.workload import Workload
 
 
-def build(problem: Gemm, chip: Chip) -> Kernel:
+def _scheduled(problem: Gemm, target: Any) -> Any:
     m, n, k = (tvm.tirx.IntImm("int64", extent) for extent in (problem.m, problem.n, problem.k))
     a, b, depth = te.placeholder((m, k), "float16", "a"), te.placeholder((n, k), "float16", "b"), te.reduce_axis((0, k))
     sums = te.compute((m, n), lambda i, j: te.sum(a[i, depth].astype("float32") * b[j, depth].astype("float32"), depth))
     out = te.compute((m, n), lambda i, j: sums[i, j].astype("float16"), "out")
-    target = targets.target_of(chip)
-    return tirx_cuda.compile(schedule_by_dlight(te.create_prim_func([a, b, out]), "matmul", target), target)
+    return schedule_by_dlight(te.create_prim_func([a, b, out]), "matmul", target)
+
+
+def build(problem: Gemm, chip: Chip) -> Kernel:
+    """From the cache it needs no schedule, which takes seconds."""
+    target, key = targets.target_of(chip), f"dlight {problem.extents} {inspect.getsource(_scheduled)}"
+    return cached_kernel(key, target, lambda: _scheduled(problem, target), None)
 
 
 def arguments_of(workload: Workload) -> list[Any]:

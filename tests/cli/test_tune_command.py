@@ -36,7 +36,8 @@ def test_a_file_is_read_as_people_save_it(text, tmp_path):
 
 
 def test_columns_set_any_field_and_options_fill_the_rest(tmp_path):
-    text = "m,n,k,dtype,B layout,batch,grouping,bias,activation,b_scale\n8,8,8,,kn,4\n8,8,8,bfloat16,,2,masked,Yes,gelu,row"
+    text = "m,n,k,dtype,B layout,batch,grouping,bias,activation,b_scale\n"
+    text += "8,8,8,,kn,4\n8,8,8,bfloat16,,2,masked,Yes,gelu,row"
     size, fused = {"m": 8, "n": 8, "k": 8, "a_layout": "bmk"}, Epilogue.named(bias="bfloat16", activation="gelu")
     assert problems_in(tmp_path, text, "fp16") == [
         Gemm(**size, dtype="float16", b_layout="bkn", batch=4),
@@ -56,6 +57,7 @@ def test_a_column_that_is_not_used_is_named(tmp_path):
         ("m;n;k\n4.000;8;8", "line 2: m is '4.000'"),
         ("m,n,k\n4,096,8,8", "line 2: It has 4 cells, but the header has 3"),
         ("m,n,k,\n4,096,8,8", "line 2: It has 4 cells, but the header has 3"),
+        ("m,n,k\n#REF!,8,8", "line 2: m is '#REF!'"),
         ("m,n,k\n8,8", "line 2: k is ''"),
         ("m,n,k\n0,8,8", "line 2: m is '0'"),
         ("m,n,k\n8,8,99999999999", "line 2: k is 99999999999"),

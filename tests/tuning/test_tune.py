@@ -13,7 +13,7 @@ from support.gemms import target
 from tvm import te
 
 import tirx_cuda
-from tirx_cuda import Epilogue, Gemm
+from tirx_cuda import Gemm
 from tirx_cuda.backend import driver, targets
 from tirx_cuda.errors import InvalidArgumentError, TargetError
 from tirx_cuda.frontends.tuning import Tuner
@@ -80,7 +80,7 @@ def _instructions(cuda):
 
 
 def test_measurements_set_the_ranges_of_a_symbolic_m(monkeypatch):
-    problem = Gemm(m=None, n=64, k=64, b_layout="nk", epilogue=Epilogue.named(activation="relu"))
+    problem = Gemm(m=None, n=64, k=64, b_layout="nk")
     few, many, flaky = planning.shortlist(problem, replace(problem, m=64), CHIP, 3)
     # Only the last shortlist has `many`, and only the first has `flaky`, which wins there and fails elsewhere.
     monkeypatch.setattr(

@@ -16,6 +16,7 @@ import typer
 from ..backend import driver
 from ..backend.targets import Chip
 from ..errors import InvalidArgumentError
+from ..frontends.tuning import upload
 from ..suites import goals, peers
 from ..suites.running import run_shapes
 from ..tuning import keys
@@ -67,7 +68,7 @@ def bench(
         out.print("No CUDA build of PyTorch is installed, so cuBLAS, PyTorch and Triton do not run.")
     with (
         progress_bar() as progress,
-        closing(Arena(timeout=timeout, jobs=jobs, needs_torch="torch" in packages)) as arena,
+        closing(Arena(timeout=timeout, jobs=jobs, needs_torch="torch" in packages, prepare=upload)) as arena,
     ):
         task = progress.add_task("", total=len(chosen), step="")
         rows = run_shapes(chosen, chip, arena, peers_of, turns=turns)

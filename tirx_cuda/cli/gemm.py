@@ -59,10 +59,8 @@ def gemm(
     _show("target", f"{chip.name} ({chip.arch})")
     for variant in kernel.variants:
         _show("config", variant.config)
-        _show(
-            "resources",
-            f"{variant.registers} registers, {variant.spill_bytes} bytes spilled, {variant.shared_bytes} bytes of shared memory",
-        )
+        shared = f"{variant.shared_bytes} bytes of shared memory"
+        _show("resources", f"{variant.registers} registers, {variant.spill_bytes} bytes spilled, {shared}")
     if emit:
         emit.mkdir(parents=True, exist_ok=True)
         for name, text in (

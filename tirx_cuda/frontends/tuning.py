@@ -52,10 +52,16 @@ def tune(
         return results
 
 
+def upload(workload: Workload) -> Any:
+    from ..tuning import gpu
+
+    return gpu.operands_of(workload)
+
+
 def run_on_gpu(kernel: Kernel, workload: Workload) -> Run:
     from ..tuning import gpu
 
-    return gpu.GraphRun(kernel, gpu.operands_of(workload))
+    return gpu.GraphRun(kernel, upload(workload))
 
 
 @dataclass(frozen=True)
@@ -97,7 +103,7 @@ class Tuner:
         self.why_unmeasured = None if runner else why_unmeasured
         self._device = "a runner in place of the GPU" if runner else None
         self._top, self._fresh, self._runner, self._report = top, fresh, runner or run_on_gpu, report
-        self._arena = Arena(timeout=timeout, jobs=jobs)
+        self._arena = Arena(timeout=timeout, jobs=jobs, prepare=None if runner else upload)
         self._results: dict[Gemm, Result] = {}
 
     def __enter__(self) -> Self:

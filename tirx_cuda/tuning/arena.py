@@ -50,10 +50,18 @@ class Outcome(NamedTuple):
 class Arena:
     """A pool that builds, and one process that runs. Each process starts when it is first needed."""
 
-    def __init__(self, *, timeout: float = DEFAULT_TIMEOUT, jobs: int | None = None, needs_torch: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        timeout: float = DEFAULT_TIMEOUT,
+        jobs: int | None = None,
+        needs_torch: bool = False,
+        prepare: Callable[[Workload], object] | None = None,
+    ) -> None:
+        """`prepare` gets each workload first, so that what all contenders need is blamed on none of them."""
         if not (isinstance(timeout, int | float) and 0 < timeout <= _MAX_TIMEOUT):
             raise InvalidArgumentError(f"timeout is {timeout!r}, but it must be seconds above 0, up to {_MAX_TIMEOUT}.")
-        self._timeout, self._runner = timeout, Worker(needs_torch=needs_torch)
+        self._timeout, self._prepare, self._runner = timeout, prepare, Worker(needs_torch=needs_torch)
         self._builders = [Worker() for _ in range(jobs or min(_MAX_JOBS, len(os.sched_getaffinity(0))))]
         self._pool, self._idle = ThreadPoolExecutor(len(self._builders)), queue.LifoQueue[Worker]()
         for builder in self._builders:
@@ -110,7 +118,7 @@ class Arena:
 
     def _staged(self) -> dict[str, float]:
         if self._errors is None:
-            self._call_or_give_up(_set_stage, self._make_workload)
+            self._call_or_give_up(_set_stage, self._make_workload, self._prepare)
             self._errors = {}
         return self._errors
 
@@ -180,10 +188,12 @@ def _build(build: Callable[[], object]) -> None:
     build()
 
 
-def _set_stage(make_workload: Callable[[], Workload]) -> None:
+def _set_stage(make_workload: Callable[[], Workload], prepare: Callable[[Workload], object] | None) -> None:
     _stage.workload, _stage.runs, _stage.last_result = None, {}, None
     gc.collect()  # the GPU's memory comes back before more is asked for
     _stage.workload = make_workload()
+    if prepare:
+        prepare(_stage.workload)
 
 
 def _start(contender: Contender) -> None:

@@ -84,6 +84,7 @@ class Model:
             )
 
     def seconds(self, config: Any) -> float:
+        """It must not raise for any candidate, legal or not, of a template that has a legal one."""
         return (_START + ESTIMATES[type(config)](self, config)) / _HERTZ
 
     def tiles(self, tile_m: int, tile_n: int) -> int:
@@ -109,9 +110,14 @@ class Model:
         by_threads = problem.vector(problem.out) * problem.out.size < 16
         return sum(weights) + (12 / problem.vector(problem.out) if by_threads else 0)
 
-    def epilogue_cycles(self, outputs: int) -> float:
+    @functools.cached_property
+    def _epilogue_costs(self) -> tuple[float, float]:
         latency = _LOAD_LATENCY / 2 if finishing_operands(self.problem) else 0
-        return latency + outputs * (self.instructions_per_output / 128 + self.problem.out.size / _L2_RATE_ALONE)
+        return latency, self.instructions_per_output / 128 + self.problem.out.size / _L2_RATE_ALONE
+
+    def epilogue_cycles(self, outputs: int) -> float:
+        latency, each = self._epilogue_costs
+        return latency + outputs * each
 
     def wgmma_step(self, rows: int, columns: int, depth: int, stage: int, warpgroups: int) -> tuple[float, float]:
         """The cycles of the tensor cores and of shared memory for a stage, which `warpgroups` work on at a time."""

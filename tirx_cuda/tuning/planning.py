@@ -73,7 +73,14 @@ def recorded_config(problem: Gemm, chip: Chip) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _estimated_best(problem: Gemm, chip: Chip) -> Any:
-    return ranking(problem, chip)[0][1]
+    """The first of the `ranking`. To check a config costs more than to estimate it, so only the best are checked."""
+    model, configs = Model(problem, chip), list[Any]()
+    for kind, template in TEMPLATES.items():
+        own = [] if kind is PortableConfig else list(template.candidates(problem, chip))
+        if not all(why_not(problem, config, chip) for config in own):
+            configs += own
+    legal = (config for config in sorted(configs, key=model.seconds) if not why_not(problem, config, chip))
+    return next(legal, None) or ranking(problem, chip)[0][1]
 
 
 def plan(problem: Gemm, chip: Chip, config: Any = None) -> Plan:

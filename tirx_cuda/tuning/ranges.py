@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 Ranges = tuple[tuple[int | None, Any], ...]  # the largest M of each config; None for the last, which takes the rest
 
 SAMPLED_ROWS = (16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
+_WEIGHTS = (5, *[1] * (len(SAMPLED_ROWS) - 1))  # the first sample stands for 1, 2, 4 and 8 rows too
 _MAX_RANGES = 4
 _WORTH_A_KERNEL = 0.1  # the least that another kernel must save, as a share of one sample's time
 
@@ -18,6 +20,7 @@ def choose_ranges(last: Any, losses: Mapping[Any, Sequence[float]]) -> Ranges:
     The last range has no end, so it takes `last`, which is best for the most rows.
     """
     count = len(SAMPLED_ROWS)
+    losses = {config: list(map(operator.mul, each, _WEIGHTS)) for config, each in losses.items()}
 
     @functools.cache
     def best_for(start: int, stop: int) -> tuple[float, Any]:

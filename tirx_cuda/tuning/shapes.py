@@ -26,6 +26,7 @@ _EXTENTS = ("m", "n", "k", "batch")
 _DEFAULTS = {field.name: field.default for field in dataclasses.fields(Gemm) if field.name != "epilogue"}
 _COLUMNS = {"suite": None, **_DEFAULTS, **Fusion._field_defaults}
 _FLAGS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$)")  # but not a spreadsheet's #DIV/0!
 _SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
@@ -80,7 +81,7 @@ def read_shapes(path: Path, defaults: Mapping[str, Any]) -> list[Shape]:
         warnings.warn(f"{path}: these columns are not used: {', '.join(unknown)}.", stacklevel=2)
     shapes, width = [], max(index for index, name in enumerate(header, 1) if name)
     for line, cells in rows:
-        if not any(cells) or cells[0].startswith("#") or list(map(_column_name, cells)) == header:
+        if not any(cells) or _COMMENT.match(cells[0]) or list(map(_column_name, cells)) == header:
             continue
         try:
             if any(cells[width:]):
