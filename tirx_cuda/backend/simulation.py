@@ -52,7 +52,7 @@ def _as_cuda_tensor(array: NDArray[Any]) -> _DLTensor:
 
 def _packed(array: NDArray[Any]) -> NDArray[Any]:
     """NumPy gives a 4- or 6-bit float a byte, but a tensor packs them. The view has the shape over the packed bytes."""
-    if not array.dtype.name.startswith(("float4", "float6")):
+    if not array.dtype.name.startswith(("float4_", "float6_")):
         return array
     bits = np.unpackbits(array.view(np.uint8)[..., None], -1, ml_dtypes.finfo(array.dtype).bits, "little")
     data, block = np.packbits(bits, bitorder="little"), _aligned_block(array.size)
