@@ -30,5 +30,6 @@ def assert_close(problem, config=None, *, chip="h100", sms=4, seed=0, **extents)
     return ran
 
 
+@np.errstate(over="ignore")  # a sum may be too large for float16, on a chip too
 def rounded(values, dtype):
     return values.astype(dtype).astype(np.float64)
