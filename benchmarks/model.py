@@ -2,12 +2,12 @@
 
     python benchmarks/model.py [TOKENS]
 
-Prefill: SmolLM2-135M with its real weights, beside TVM's own pipeline for the same module.
-Layer: one of Llama-3-8B's size with random weights, beside the same operations in eager PyTorch, which calls cuBLAS.
+Prefill: a model of SmolLM2-135M's size, beside TVM's own pipeline for the same module.
+Layer: one of Llama-3-8B's size, beside the same operations in eager PyTorch, which calls cuBLAS.
+The weights are random, so it needs no network.
 TVM's wheel has no cuBLAS of its own. A sample is the wall time of a few calls, so it includes the host's work.
 """
 
-import runpy
 import statistics
 import sys
 import time
@@ -20,9 +20,23 @@ from tirx_cuda.backend import driver, targets
 from tirx_cuda.frontends.fallback import dlight_target
 from tirx_cuda.tuning import timing
 
-llama = runpy.run_path(Path(__file__).parents[1] / "examples" / "relax_llama.py")
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
+from relax_common import export
+from relax_llama import Layer, Llama
+
 DTYPE = "float16"  # the only type for which TVM's own rules use tensor cores
 TURNS, CALLS = 9, 3
+SMOLLM2_135M = {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "num_hidden_layers": 30,
+    "vocab_size": 49152,
+    "tie_word_embeddings": True,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 100000,
+}
 LLAMA_3_8B = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -47,9 +61,8 @@ def in_pytorch(config, x, weights, device="cuda"):
     own = {name.split(".")[-2]: torch.from_numpy(each).to(device) for name, each in weights.items()}
     (tokens, size), heads = x.shape, config["num_attention_heads"]
     width, repeats = size // heads, heads // config["num_key_value_heads"]
-    angles = torch.outer(torch.arange(tokens), config["rope_theta"] ** -(torch.arange(0, width, 2) / width)).repeat(
-        1, 2
-    )
+    frequencies = config["rope_theta"] ** -(torch.arange(0, width, 2) / width)
+    angles = torch.outer(torch.arange(tokens), frequencies).repeat(1, 2)
     cos, sin = angles.cos().to(x), angles.sin().to(x)
     hidden = torch.ones(tokens, tokens, dtype=torch.bool, device=device).triu(1)
 
@@ -90,31 +103,28 @@ def race(title, ours, peer, theirs, target):
     return verdict == "met"
 
 
-def prefill(tokens, target):
-    config, weights = llama["load"]()
-    mod, names = llama["export"](llama["Llama"](config), ["tokens"], "int32", DTYPE)
-    prompt = np.random.default_rng(0).integers(0, config["vocab_size"], tokens, np.int32)
-    arrays = [prompt, *(weights[name].astype(DTYPE) for name in names)]
+def with_random_weights(model, shape, input_dtype):
+    random, (mod, names) = np.random.default_rng(0), export(model, shape, input_dtype, DTYPE)
+    shapes = [[int(each) for each in parameter.ty.shape] for parameter in mod["forward"].params[1:]]
+    return mod, {
+        name: (random.standard_normal(shape, np.float32) / np.prod(shape[1:]) ** 0.5).astype(DTYPE)
+        for name, shape in zip(names, shapes, strict=True)
+    }
+
+
+def prefill(tokens, target, config=SMOLLM2_135M):
+    mod, weights = with_random_weights(Llama(config), ["tokens"], "int32")
+    arrays = [np.random.default_rng(1).integers(0, config["vocab_size"], tokens, np.int32), *weights.values()]
     stock = tvm.target.Target({**dlight_target(target).export(), "keys": ["cuda", "gpu"]})
     ours, theirs = in_tvm(mod, arrays, target, "tirx_cuda"), in_tvm(mod, arrays, stock, "default")
     return race(f"Prefill of {tokens} tokens", ours, "stock TVM", theirs, 2.0)
 
 
-def random_layer(config, tokens):
-    random, size = np.random.default_rng(0), config["hidden_size"]
-    mod, names = llama["export"](llama["Layer"](config), ["tokens", size], DTYPE, DTYPE)
-    shapes = [[int(each) for each in parameter.ty.shape] for parameter in mod["forward"].params[1:]]
-    weights = {
-        name: (random.standard_normal(shape, np.float32) / np.prod(shape[1:]) ** 0.5).astype(DTYPE)
-        for name, shape in zip(names, shapes, strict=True)
-    }
-    return mod, random.standard_normal((tokens, size), np.float32).astype(DTYPE), weights
-
-
-def layer(tokens, target):
-    mod, x, weights = random_layer(LLAMA_3_8B, tokens)
+def layer(tokens, target, config=LLAMA_3_8B):
+    mod, weights = with_random_weights(Layer(config), ["tokens", config["hidden_size"]], DTYPE)
+    x = np.random.default_rng(1).standard_normal((tokens, config["hidden_size"]), np.float32).astype(DTYPE)
     ours = in_tvm(mod, [x, *weights.values()], target, "tirx_cuda")
-    return race(f"A Llama-3-8B layer on {tokens} tokens", ours, "PyTorch", in_pytorch(LLAMA_3_8B, x, weights), 1.0)
+    return race(f"A Llama-3-8B layer on {tokens} tokens", ours, "PyTorch", in_pytorch(config, x, weights), 1.0)
 
 
 def main(tokens=2048):

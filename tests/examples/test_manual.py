@@ -23,7 +23,6 @@ FILES = [
 def test_example_checks_itself_and_assembles_cleanly(path, monkeypatch, capsys):
     kernels, compile = [], tirx_cuda.compile
     monkeypatch.setattr(tirx_cuda, "compile", lambda *args: kernels.append(compile(*args)) or kernels[-1])
-    monkeypatch.syspath_prepend(path.parent)
     runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out.count("on the simulator") == len(kernels) > 0
     for kernel in kernels:

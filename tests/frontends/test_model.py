@@ -1,38 +1,60 @@
-"""SmolLM2-135M, with its real weights. The references are those of Hugging Face's model in PyTorch."""
+"""Pretrained models, with their real weights. The references are those of Hugging Face's models in PyTorch."""
 
-import runpy
-from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import pytest
+import relax_gpt2
+import relax_llama
 import tvm
+from relax_common import export, load
 from support import virtual_machine
 
 import tirx_cuda.relax
 from tirx_cuda.backend import targets
 
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.filterwarnings("error::tirx_cuda.FallbackWarning")
 
-llama = runpy.run_path(Path(__file__).parents[2] / "examples" / "relax_llama.py")
 TOKENS = np.array([504, 3575, 282, 4649, 314, 7042, 28, 284, 260, 3575, 282, 7158, 314, 7268, 30, 378], np.int32)
 
 
+class Model(NamedTuple):
+    example: ModuleType
+    architecture: type
+    dtype: str
+    layer_prefix: str
+    layers: int
+    matmuls: int  # of a layer
+    gated: int
+
+
+SMOLLM2 = Model(relax_llama, relax_llama.Llama, "bfloat16", "layers", layers=30, matmuls=9, gated=1)
+GPT2 = Model(relax_gpt2, relax_gpt2.GPT2, "float16", "h", layers=12, matmuls=6, gated=0)
+
+
+@pytest.fixture(scope="module", params=[SMOLLM2, GPT2], ids=["smollm2", "gpt2"])
+def model(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def pretrained():
+def pretrained(model):
     try:
-        return llama["load"]()
+        config, weights = load(model.example.MODEL)
     except OSError as error:
-        pytest.skip(f"{llama['MODEL']} cannot be downloaded: {error}")
+        pytest.skip(f"{model.example.MODEL} cannot be downloaded: {str(error).splitlines()[0]}")
+    return config, {name: each.astype(model.dtype) for name, each in weights.items()}
 
 
 @pytest.fixture(scope="module")
-def reference(pretrained):
-    """In float32, on the same bfloat16 weights."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(llama["MODEL"], dtype=torch.float32)
+def reference(model, pretrained):
+    """In float32, on the same 16-bit weights."""
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(model.example.MODEL, dtype=getattr(torch, model.dtype))
     with torch.no_grad():
-        return model(torch.tensor(TOKENS[None].astype(np.int64)), output_hidden_states=True)
+        return theirs.float()(torch.tensor(TOKENS[None].astype(np.int64)), output_hidden_states=True)
 
 
 def relative_error(actual, expected):
@@ -40,14 +62,14 @@ def relative_error(actual, expected):
     return np.max(np.linalg.norm(actual.astype(np.float64) - expected, axis=-1) / np.linalg.norm(expected, axis=-1))
 
 
-def test_every_matmul_is_claimed_and_assembles(pretrained):
-    mod, _ = llama["export"](llama["Llama"](pretrained[0]), ["tokens"], "int32", "bfloat16")
+def test_every_matmul_is_claimed_and_assembles(model, pretrained):
+    mod, _ = export(model.architecture(pretrained[0]), ["tokens"], "int32", model.dtype)
     dispatch = tirx_cuda.relax.DispatchMatmuls("tirx_cuda/h100")
     lowered, entries = dispatch(tvm.relax.transform.LegalizeOps()(mod)), dispatch.report
-    ops = [op for each in entries for op in each.ops]
-    assert sum(op.startswith("matmul") for op in ops) == mod.script().count("R.matmul(") == 30 * 9 + 1
+    claimed = sum(op.startswith("matmul") for each in entries for op in each.ops)
+    assert claimed == mod.script().count("R.matmul(") == model.layers * model.matmuls + 1
     assert all(each.problem and each.problem.m is None and not each.reason for each in entries)
-    assert sum(bool(each.problem.epilogue and each.problem.epilogue.gated) for each in entries) == 30
+    assert sum(len(each.problem.weights) == 2 for each in entries) == model.layers * model.gated
     names = {name.name_hint for name in lowered.get_global_vars()}
     assert {name for name in names if "matmul" in name} == {each.kernel for each in entries}
     for name in {each.kernel for each in entries}:
@@ -57,22 +79,21 @@ def test_every_matmul_is_claimed_and_assembles(pretrained):
         assert not any(each.spill_bytes for each in kernel.variants)
 
 
-def test_one_layer_on_the_simulator(pretrained, reference, tmp_path):
+def test_one_layer_on_the_simulator(model, pretrained, reference, tmp_path):
     (config, weights), layer = pretrained, 5
-    mod, names = llama["export"](llama["Layer"](config), ["tokens", config["hidden_size"]], "bfloat16", "bfloat16")
     before, after = (each[0].numpy() for each in reference.hidden_states[layer : layer + 2])
-    own = [weights[f"layers.{layer}.{name}"] for name in names]
-    [[actual]], launched = virtual_machine.run_simulated(
-        mod, [("forward", [before.astype("bfloat16"), *own])], tmp_path
-    )
-    assert sum(name.startswith("gemm_") for name in launched) == 8
-    assert relative_error(actual, after) < 2**-6 < relative_error(before, after) / 10
+    mod, names = export(model.example.Layer(config), ["tokens", before.shape[1]], model.dtype, model.dtype)
+    arguments = [before.astype(model.dtype), *(weights[f"{model.layer_prefix}.{layer}.{name}"] for name in names)]
+    [[actual]], launched = virtual_machine.run_simulated(mod, [("forward", arguments)], tmp_path)
+    assert sum(name.startswith("gemm_") for name in launched) == model.matmuls - model.gated
+    bound = 2 * float(ml_dtypes.finfo(model.dtype).eps)
+    assert relative_error(actual, after) < bound < relative_error(before, after) / 10
 
 
 @pytest.mark.gpu
-def test_the_logits_match_pytorch(pretrained, reference):
+def test_the_logits_match_pytorch(model, pretrained, reference):
     config, weights = pretrained
-    mod, names = llama["export"](llama["Llama"](config), ["tokens"], "int32", "bfloat16")
+    mod, names = export(model.architecture(config), ["tokens"], "int32", model.dtype)
     executable = tvm.compile(mod, targets.resolve(None), relax_pipeline="tirx_cuda")
     calls = [("forward", [TOKENS, *(weights[name] for name in names)])]
     ((logits,),) = virtual_machine.run(executable, tvm.cuda(), calls)
