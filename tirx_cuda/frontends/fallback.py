@@ -1,5 +1,6 @@
 """TVM's own schedules, for what is no matmul of ours."""
 
+import inspect
 from typing import Any
 
 import tvm
@@ -51,9 +52,20 @@ def dlight_target(target: Any) -> Any:
     return tvm.target.Target({**target.export(), "arch": str(target.attrs["arch"]).rstrip("af")})
 
 
+def _spare_inspect_its_search() -> None:
+    """dlight imports hundreds of TVMScript functions. For each, `inspect` searches all modules for the frames on the
+    stack that have no file, which takes minutes once PyTorch is loaded.
+    """
+    for name in ("importlib._bootstrap", "importlib._bootstrap_external"):
+        inspect.modulesbyfile.setdefault(f"<frozen {name}>", name)
+    for name in ("<frozen runpy>", "<string>"):
+        inspect.modulesbyfile.setdefault(name, "__main__")
+
+
 def schedule_by_dlight(func: Any, name: str, target: Any) -> Any:
     from tvm.s_tir.dlight import gpu
 
+    _spare_inspect_its_search()
     plain, failure = dlight_target(target), None
     # Later rules are more general, so one that gives up or trips over a function leaves it to the next.
     for rule in (gpu.Matmul, gpu.GEMV, gpu.Reduction, gpu.GeneralReduction, gpu.Fallback):
