@@ -16,6 +16,8 @@ typedef struct alignas(64) CUtensorMap_st { unsigned long long opaque[16]; } CUt
 #define INFINITY __int_as_float(0x7f800000)
 #define TIRX_CUDA
 """
+# That of ptxas. NVRTC may be older, but it passes inline instructions on unread.
+_PTX_VERSION = ".version 9.2"
 # TVM asks libcu++ for eight typedefs, which takes longer than compiling a GEMM.
 _LIBCUDACXX = re.compile(r"  #include <cuda/std/cstdint>\n.*?\n  }\n", re.DOTALL)
 _TYPEDEFS = "".join(
@@ -41,7 +43,8 @@ def compile_cuda(source: str, arch: str) -> Binary:
     """The cubin is assembled from the very PTX that is returned, which is what the simulator runs."""
     lean = _LIBCUDACXX.sub(_TYPEDEFS, source, count=1)
     source = _PRELUDE + (source if "std::" in lean or "<cuda/" in lean or "<cooperative" in lean else lean)
-    return assemble(annotate_ptx(_nvrtc(source, arch), source), arch)
+    ptx = re.sub(r"^\.version \S+", _PTX_VERSION, _nvrtc(source, arch), count=1, flags=re.MULTILINE)
+    return assemble(annotate_ptx(ptx, source), arch)
 
 
 def assemble(ptx: str, arch: str) -> Binary:
