@@ -24,7 +24,8 @@ class Arguments:
     extents: dict[str, Expr]  # Python ints where the problem has them
     tensors: dict[str, Tensor]
 
-    def require(self, condition: Expr, message: str) -> None:
+    @staticmethod
+    def require(condition: Expr, message: str) -> None:
         """Refuse the problem now, or else the call, unless `condition` holds."""
         if condition is False:
             raise InvalidArgumentError(message)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ..backend.targets import Chip
 from ..nvgpu import Cta, SumRing, TensorMemory
-from ..nvgpu.statements import ceil_div, minimum, nvvm, serial, when
+from ..nvgpu.statements import ceil_div, nvvm, when
 from ..nvvm.tcgen05 import LANES
 from .arguments import Arguments
 from .checks import require_plain_fields
@@ -50,11 +50,8 @@ def emit(arguments: Arguments, config: BlackwellSplitConfig, chip: Chip) -> None
 
     with cta.launch(order.count * config.split_k):
         place = order.place(cta.index // config.split_k)
-        # L2 is coherent, so B may start on its way while the previous kernel still runs.
         with when(cta.warp == LOAD_WARP), when(nvvm.elect_sync()):
-            for step in serial(minimum(steps, config.stages)):
-                for feed in loop.stages.weights:
-                    feed.prefetch(place, (first + step) * shape.depth)
+            loop.stages.prefetch_weights(place, first, steps)
         with memory.allocated():
             if config.dependent_launch:
                 cta.start_next_grid()

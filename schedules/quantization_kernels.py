@@ -15,6 +15,7 @@ from ..nvgpu.addresses import offset_address
 from ..nvgpu.packing import load_global, pack, unpack
 from ..nvgpu.statements import Expr, all_of, assign, cast, ceil_div, nvvm, registers, variable, when
 from ..nvgpu.tiles import size_of
+from .arguments import Arguments
 from .checks import require_choice
 from .formats import TILE_COLUMNS, TILE_ROWS, Format, blocked_position
 from .host import pointer_to
@@ -107,10 +108,10 @@ def _function(
         buffers = [_parameter(each, *tensors[each][:2]) for each in names]
         pointers = {each: pointer_to(each, buffer) for each, buffer in zip(names, buffers, strict=True)}
         with when(count > 0):
-            _require(count <= _MAX_BLOCKS, f"The tensor has more than {_MAX_BLOCKS} blocks. Split the call.")
+            Arguments.require(count <= _MAX_BLOCKS, f"The tensor has more than {_MAX_BLOCKS} blocks. Split the call.")
             for each in names:
                 is_aligned = cast(offset_address(pointers[each], 0), "int64") % tensors[each][2] == 0
-                _require(is_aligned, f"The address of {each} must be a multiple of {tensors[each][2]} bytes.")
+                Arguments.require(is_aligned, f"The address of {each} must be a multiple of {tensors[each][2]} bytes.")
             cta = Cta(_THREADS)
             with cta.launch(cast(ceil_div(count, _THREADS), "int32")):
                 index = variable(cast(cta.index, "uint32") * _THREADS + cast(cta.thread, "uint32"), "block")
@@ -135,11 +136,6 @@ def _function(
 
 def _parameter(name: str, shape: Sequence[Expr], dtype: str) -> Any:
     return T.arg(name, T.buffer([cast(size, "int64") for size in shape], dtype, align=1, layout=None))
-
-
-def _require(condition: Expr, message: str) -> None:
-    with T.Assert(condition, message, "ValueError"):
-        pass
 
 
 def _quantize(chosen: Format, dtype: str, block: _Block) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ..backend.targets import Chip
 from ..nvgpu import Cta
 from ..nvgpu.cta import registers_at_launch
-from ..nvgpu.statements import branches, ceil_div, minimum, nvvm, serial, when
+from ..nvgpu.statements import branches, ceil_div, nvvm, when
 from .arguments import Arguments
 from .checks import require_plain_fields
 from .order import TileOrder
@@ -55,11 +55,8 @@ def emit(arguments: Arguments, config: SplitConfig, chip: Chip) -> None:
         place = order.place(cta.index // config.split_k)
         if config.dependent_launch:
             cta.start_next_grid()
-            # L2 is coherent, so B may start on its way while the previous kernel still runs.
             with when(cta.warp == warps), when(nvvm.elect_sync()):
-                for step in serial(minimum(steps, config.stages)):
-                    for feed in stages.weights:
-                        feed.prefetch(place, (first + step) * depth)
+                stages.prefetch_weights(place, first, steps)
             cta.follow_previous_grid()
         for is_producer in branches(cta.warp == warps):
             if is_producer:

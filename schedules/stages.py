@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from ..enums.intrinsics import CTAGroupKind
 from ..nvgpu import Cta, Ring, Tile, Tiles
 from ..nvgpu.barriers import RingWriter
-from ..nvgpu.statements import Expr, cast, serial
+from ..nvgpu.statements import Expr, cast, minimum, serial
 from ..nvgpu.tiles import atom_bytes
 from .arguments import Arguments, coordinates
 from .formats import FLOAT4, SUB_BYTE
@@ -129,6 +129,12 @@ class Stages:
         self.weights = [Feed(cta, arguments, b, count, tile[1], depth, cluster[0]) for b in problem.weights]
         self.ring = Ring(cta, count, readers=readers, multicast=cluster != (1, 1), pair=pair, helpers=helpers)
         self.depth, self._bytes = depth, sum(feed.counted_bytes for feed in (self.a, *self.weights))
+
+    def prefetch_weights(self, place: Place, first: Expr, steps: Expr) -> None:
+        """One thread brings B's first stages into L2. That is coherent, so the previous kernel may still run."""
+        for step in serial(minimum(steps, self.ring.stages)):
+            for feed in self.weights:
+                feed.prefetch(place, (first + step) * self.depth)
 
     def fill(
         self,

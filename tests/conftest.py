@@ -25,3 +25,11 @@ def pytest_runtest_setup(item):
 
         if reason := why_no_gpu():
             pytest.skip(f"needs a GPU: {reason}")
+
+
+@pytest.fixture
+def torch():
+    module = pytest.importorskip("torch")
+    if not module.cuda.is_available():
+        pytest.skip("needs a CUDA build of PyTorch")
+    return module

@@ -11,10 +11,7 @@ PRODUCT = A.astype(np.float64) @ B
 
 
 @pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA build of PyTorch")
+def torch(torch):
     import tirx_cuda.torch  # noqa: F401
 
     return torch

@@ -69,14 +69,6 @@ def test_tvm_build_serves_every_m():
         np.testing.assert_array_equal(gpu.run(built, arguments), arguments["a"].astype("f8") @ arguments["b"])
 
 
-@pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
-    if not module.cuda.is_available():
-        pytest.skip("needs PyTorch with CUDA")
-    return module
-
-
 def test_a_chain_of_dependent_launches_in_a_graph_whose_first_call_compiles(torch):
     x = torch.zeros(300, 512, dtype=torch.float16, device="cuda")
     shift = torch.eye(512, dtype=torch.float16, device="cuda").roll(1, 1)

@@ -31,7 +31,6 @@ class Launch(NamedTuple):
 class Resources(NamedTuple):
     registers: int
     spill_bytes: int
-    stack_bytes: int
     static_shared_bytes: int
 
 
@@ -69,7 +68,7 @@ class Artifact:
 
     def resources(self, kernel: str) -> Resources:
         report = self.code.binary.log.partition(f"Compiling entry function '{kernel}'")[2].partition("Compiling")[0]
-        patterns = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes stack", r"(\d+) bytes smem")
+        patterns = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem")
         return Resources(*(int(found[1]) if (found := re.search(pattern, report)) else 0 for pattern in patterns))
 
     def build_host(self, host: Any) -> Any:

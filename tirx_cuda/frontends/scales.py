@@ -4,7 +4,8 @@ from typing import Any
 
 from ..errors import InvalidArgumentError
 from ..nvgpu.statements import ceil_div
-from ..schedules.formats import SCALINGS, TILE_BYTES, TILE_COLUMNS, TILE_ROWS
+from ..schedules.formats import SCALINGS
+from ..schedules.quantization import blocked_shape
 from .tensors import Description, dtype_of
 from .views import Views, with_axis
 
@@ -53,8 +54,7 @@ def _kinds(dtype: str, rows: int, k: int) -> dict[tuple[int, ...], Kind]:
     """By shape, rows first. Where two have the same shape, they mean the same, and the simpler one stands."""
     if name := _SCALINGS.get(dtype):
         count = ceil_div(k, SCALINGS[name].block)
-        blocked = (ceil_div(rows, TILE_ROWS), ceil_div(count, TILE_COLUMNS) * TILE_BYTES)
-        return {blocked: (name, "blocked"), (rows, count): (name, "plain")}
+        return {blocked_shape(rows, count): (name, "blocked"), (rows, count): (name, "plain")}
     kinds: dict[tuple[int, ...], Kind] = {(1, 1): ("tensor", None)}
     kinds.setdefault((rows, 1), ("row", None))
     for height, depth in _BLOCKS:

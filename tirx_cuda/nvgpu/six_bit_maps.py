@@ -1,6 +1,7 @@
 """Tensor maps of 6-bit elements. TVM's runtime cannot ask the driver for that type, so the host code calls this."""
 
 import ctypes
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,12 +23,17 @@ def encoding_call(attrs: TensorMapEncodeTiledAttr, operands: Sequence[Expr]) -> 
     )
 
 
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
 def _encode(dtype: int, interleave: int, swizzle: int, fill: int, slot: Any, data: Any, *sizes: int) -> None:
     rank = (len(sizes) + 1) // 4
     wide, narrow = ctypes.c_uint64 * rank, ctypes.c_uint32 * rank
     extents, strides = wide(*sizes[:rank]), wide(*sizes[rank : 2 * rank - 1])
     box, steps = narrow(*sizes[2 * rank - 1 : 3 * rank - 1]), narrow(*sizes[3 * rank - 1 :])
-    status = ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled(
+    status = _driver().cuTensorMapEncodeTiled(
         slot, dtype, rank, data, extents, strides, box, steps, interleave, swizzle, L2_PROMOTION_256_BYTES, fill
     )
     if status:

@@ -13,6 +13,7 @@ from tvm import relax, tirx
 from ..backend.targets import Chip
 from ..frontends.matching import NoMatch, match, resembles_matmul
 from ..frontends.matching.dataflow import find
+from ..frontends.scheduling import SCHEDULED
 from ..schedules import Gemm, PortableConfig
 from ..schedules.templates import legal_configs
 from .graph import Node, splice
@@ -143,7 +144,7 @@ class Fuser:
 
 
 def _is_plain(func: Any) -> bool:
-    return not func.attrs.get("tirx.is_scheduled", False)
+    return not func.attrs.get(SCHEDULED, False)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,5 +1,6 @@
 """The pass, the dlight rule, and the pipeline that is made of them."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -119,7 +120,7 @@ class _Dispatch:
         name = next(name for count in itertools.count() if (name := f"{stem}{count or ''}") not in taken)
         decision = decide(func, name, self._target)
         if decision.match is None:
-            return None, decide(func, ops[0], self._target)
+            return None, dataclasses.replace(decision, name=ops[0])
         decision.warn()
         return self._builder.add_func(_bound(decision).with_attr(_OPAQUE), name), decision
 

@@ -53,14 +53,6 @@ class Lanes:
         """The values that these lanes have, each once."""
         return [values.item(self.first)] if self.agree(values) else list(dict.fromkeys(self.pick(values).tolist()))
 
-    def spread(self, values: Array) -> Array:
-        """The inverse of `pick`, with zeros in the other lanes."""
-        if self.full:
-            return values
-        result = np.zeros((WARP_SIZE, *values.shape[1:]), values.dtype)
-        result[self.ids] = values
-        return result
-
     def __str__(self) -> str:
         return f"lane {self.first}" if len(self.ids) == 1 else f"lanes {self.bits:#010x}"
 

@@ -18,7 +18,6 @@ _SCALE_TILE = 4  # its copy to tensor memory
 _CHUNK = 150  # from tensor memory to registers, for each 64 columns
 _CLUSTER_START = 300
 _HIDDEN_START = 1200  # where the CTA starts beside the previous kernel's
-_EXCHANGE = 900  # of partial sums
 _LAUNCH_CONTROL = 100  # for each tile. What it gains, beside other work, no estimate can know.
 
 
@@ -55,13 +54,10 @@ def persistent(model: "Model", config: BlackwellConfig) -> float:
 def split(model: "Model", config: BlackwellSplitConfig) -> float:
     shape, chip = blackwell_split.loop_shape(model.problem, config), model.chip
     ctas = model.tiles(config.tile_m, config.tile_n) * config.split_k
-    # A cluster stays within a group of SMs, so large ones leave some unused.
-    sms = chip.sms if config.split_k <= 2 else max(1, chip.sms * 10 // 11)
+    sms = model.usable_sms(config.split_k)
     each_sm, resident = ceil_div(ctas, sms), min(2, chip.shared_bytes // blackwell_split.shared_bytes(shape))
     together, steps = min(each_sm, resident), ceil_div(model.sizes.k, shape.depth * config.split_k)
-    outputs = min(config.tile_m, model.sizes.m) * config.tile_n
-    ending = _EXCHANGE + model.products * (config.tile_m * config.tile_n * 4 / _SHARED_RATE + outputs * 4 / 16)
-    ending += model.epilogue_cycles(outputs // config.split_k) + 2 * _CLUSTER_START * (config.split_k > 1)
+    ending = model.exchange_cycles(config)
     busy = each_sm * steps * _step(model, shape, min(ctas, sms), together)
     busy += (ceil_div(each_sm, together) - 1) * (ending + 2 * _LOAD_LATENCY)
     is_hidden = config.dependent_launch and resident > each_sm

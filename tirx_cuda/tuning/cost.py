@@ -119,6 +119,16 @@ class Model:
         latency, each = self._epilogue_costs
         return latency + outputs * each
 
+    def usable_sms(self, cluster: int) -> int:
+        """A cluster stays within a group of 16 or 18 SMs, so large ones leave some unused."""
+        return self.chip.sms if cluster <= 2 else max(1, self.chip.sms * 10 // 11)
+
+    def exchange_cycles(self, config: SplitConfig | BlackwellSplitConfig) -> float:
+        """Adding up a cluster's partial sums, and their epilogue."""
+        outputs = min(config.tile_m, self.sizes.m) * config.tile_n
+        moving = _EXCHANGE + self.products * (config.tile_m * config.tile_n * 4 / _SHARED_RATE + outputs * 4 / 16)
+        return moving + (self.epilogue_cycles(outputs // config.split_k) + 2 * _CLUSTER_START * (config.split_k > 1))
+
     def wgmma_step(self, rows: int, columns: int, depth: int, stage: int, warpgroups: int) -> tuple[float, float]:
         """The cycles of the tensor cores and of shared memory for a stage, which `warpgroups` work on at a time."""
         problem, blocks = self.problem, self.products * rows // 64
@@ -160,8 +170,7 @@ def _split(model: Model, config: SplitConfig) -> float:
     problem, chip = model.problem, model.chip
     depth, (rows, columns) = config.tile_k or default_depth(problem), split.consumer_shape(config)
     ctas = model.tiles(config.tile_m, config.tile_n) * config.split_k
-    # A cluster stays within a group of 16 or 18 SMs, so large ones leave some unused.
-    sms = chip.sms if config.split_k <= 2 else max(1, chip.sms * 10 // 11)
+    sms = model.usable_sms(config.split_k)
     each_sm, stage = ceil_div(ctas, sms), stage_bytes(problem, config.tile_m, config.tile_n, depth)
     together = min(each_sm, split.resident_ctas(problem, config, chip))
     step = _overlapped(
@@ -169,9 +178,7 @@ def _split(model: Model, config: SplitConfig) -> float:
         stage / model.l2_rate(min(ctas, sms)),
         _LOAD_LATENCY / (config.stages - 1) / together,
     )
-    outputs = min(config.tile_m, model.sizes.m) * config.tile_n
-    ending = _EXCHANGE + model.products * (config.tile_m * config.tile_n * 4 / _SHARED_RATE + outputs * 4 / 16)
-    ending += model.epilogue_cycles(outputs // config.split_k) + 2 * _CLUSTER_START * (config.split_k > 1)
+    ending = model.exchange_cycles(config)
     busy = each_sm * step * ceil_div(model.sizes.k, depth * config.split_k) + (ceil_div(each_sm, together) - 1) * (
         ending + _START
     )
