@@ -25,7 +25,14 @@ class Pointer(NamedTuple):
     offset: int
 
 
-Argument: TypeAlias = "Array | np.generic | TensorMap | Pointer"
+class Struct(NamedTuple):
+    """A parameter that is a C struct: its bytes, and by their offsets the fields that depend on an address."""
+
+    data: bytes
+    fields: Mapping[int, "Array | Pointer | TensorMap"]
+
+
+Argument: TypeAlias = "Array | np.generic | TensorMap | Pointer | Struct"
 
 
 def launch(
@@ -112,14 +119,19 @@ def _bind(
     if names is not None and len(names) != len(args):
         raise InvalidArgumentError(f"`names` has {len(names)} names for {len(args)} arguments.")
     labels = [f"argument {i}" for i in range(len(args))] if names is None else [f"`{name}`" for name in names]
-    pointees = [arg.array if isinstance(arg, TensorMap | Pointer) else arg for arg in args]
-    arrays = [(label, array) for label, array in zip(labels, pointees, strict=True) if isinstance(array, np.ndarray)]
+    arrays = [(label, array) for label, arg in zip(labels, args, strict=True) for array in _arrays_of(arg)]
     for label, array in arrays:
         if array.dtype.hasobject:
             raise InvalidArgumentError(f"{label} holds Python objects. Pass an array of numbers.")
     memory = GlobalMemory(program.symbols["global"], arrays, checks)
     values = [_parameter_bytes(*each, memory) for each in zip(symbols, labels, args, strict=True)]
     return memory, _parameters(program, values)
+
+
+def _arrays_of(arg: Argument) -> list[Array]:
+    if isinstance(arg, Struct):
+        return [array for field in arg.fields.values() for array in _arrays_of(field)]
+    return [arg.array] if isinstance(arg, TensorMap | Pointer) else [arg] if isinstance(arg, np.ndarray) else []
 
 
 def _parameters(program: Program, values: Sequence[bytes]) -> Window:
@@ -131,22 +143,30 @@ def _parameters(program: Program, values: Sequence[bytes]) -> Window:
     return Window("the parameters", "param", block, origin, origin, origin + size, False, symbols=symbols)
 
 
-def _parameter_bytes(symbol: Symbol, label: str, arg: Any, memory: GlobalMemory) -> bytes:
+def _bytes_of(label: str, arg: Any, memory: GlobalMemory) -> bytes:
     if isinstance(arg, TensorMap):
-        value = arg.encode(memory.address_of(arg.array))
-        if symbol.size != TENSOR_MAP_BYTES:
-            value = memory.add(f"the tensor map {label}", len(value), value, writable=True).to_bytes(8, "little")
-    elif isinstance(arg, np.ndarray):
-        value = memory.address_of(arg).to_bytes(8, "little")
-    elif isinstance(arg, Pointer):
-        value = (memory.address_of(arg.array) + arg.offset).to_bytes(8, "little")
-    elif isinstance(arg, np.generic):
-        value = arg.tobytes()
-    else:
-        raise InvalidArgumentError(
-            f"{label} is a {type(arg).__name__}. Pass a NumPy array, a NumPy scalar such as np.int32(1), "
-            "or a TensorMap."
-        )
+        return arg.encode(memory.address_of(arg.array))
+    if isinstance(arg, np.ndarray):
+        return memory.address_of(arg).to_bytes(8, "little")
+    if isinstance(arg, Pointer):
+        return (memory.address_of(arg.array) + arg.offset).to_bytes(8, "little")
+    if isinstance(arg, np.generic):
+        return arg.tobytes()
+    if isinstance(arg, Struct):
+        data = bytearray(arg.data)
+        for offset, field in arg.fields.items():
+            value = _bytes_of(label, field, memory)
+            data[offset : offset + len(value)] = value
+        return bytes(data)
+    raise InvalidArgumentError(
+        f"{label} is a {type(arg).__name__}. Pass a NumPy array, a NumPy scalar such as np.int32(1), or a TensorMap."
+    )
+
+
+def _parameter_bytes(symbol: Symbol, label: str, arg: Any, memory: GlobalMemory) -> bytes:
+    value = _bytes_of(label, arg, memory)
+    if isinstance(arg, TensorMap) and symbol.size != TENSOR_MAP_BYTES:
+        value = memory.add(f"the tensor map {label}", len(value), value, writable=True).to_bytes(8, "little")
     if len(value) != symbol.size:
         raise InvalidArgumentError(
             f"{label} ({type(arg).__name__}) takes {len(value)} bytes, but the parameter {symbol.name} has "
