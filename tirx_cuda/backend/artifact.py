@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from tvm.tirx.build import split_host_device_mods
 from . import cache, codegen
 from .calls import is_call_to
 from .codegen import DeviceCode
+from .toolchain import Resources
 
 SHARED_TAG = "tirx.use_dyn_shared_memory"
 DEPENDENT_TAG = "tirx.use_programtic_dependent_launch"  # TVM's spelling
@@ -27,12 +27,6 @@ class Launch(NamedTuple):
     name: str
     condition: str
     dynamic_shared_bytes: int
-
-
-class Resources(NamedTuple):
-    registers: int
-    spill_bytes: int
-    static_shared_bytes: int
 
 
 def launch_values(tags: list[str], arguments: list[Any]) -> dict[str, Any]:
@@ -64,9 +58,7 @@ class Artifact:
         return [Launch(*fields) for fields in json.loads(self.entry["launches.json"])]
 
     def resources(self, kernel: str) -> Resources:
-        report = self.code.binary.log.partition(f"Compiling entry function '{kernel}'")[2].partition("Compiling")[0]
-        patterns = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem")
-        return Resources(*(int(found[1]) if (found := re.search(pattern, report)) else 0 for pattern in patterns))
+        return self.code.binary.resources(kernel)
 
     def build_host(self, host: Any) -> Any:
         return tvm.get_global_func(f"target.build.{self.target.host.kind.name}")(

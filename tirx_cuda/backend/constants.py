@@ -19,16 +19,20 @@ class Constants(NamedTuple):
     launch: float  # cycles
 
 
-@functools.cache
-def constants_of(chip: Chip) -> Constants:
-    """Rules of thumb stand in for what has not been measured on that part."""
+def measured_on(chip: Chip) -> dict[str, float]:
     rows = map(json.loads, _MEASURED.read_bytes().splitlines())
-    values = {
+    return {
         name: value
         for row in rows
         if (row["part"], row["sms"]) == (chip.part, chip.sms)
         for name, value in row["values"].items()
     }
+
+
+@functools.cache
+def constants_of(chip: Chip) -> Constants:
+    """Rules of thumb stand in for what has not been measured on that part."""
+    values = measured_on(chip)
     dram = values.get("dram_tma_bytes_per_second") or values.get("dram_read_bytes_per_second")
     l2 = values.get("l2_tma_bytes_per_second")
     return Constants(

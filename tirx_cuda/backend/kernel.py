@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import InvalidArgumentError
 from . import driver
@@ -13,6 +13,9 @@ from .driver import keeping_current_gpu
 from .launching import launch, note_write
 from .targets import chip_of
 from .toolchain import disassemble
+
+if TYPE_CHECKING:
+    from ..sim import Profile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,17 +120,29 @@ class Kernel:
 
         The options are those of `sim.launch`, for each launch. A negative index in `clusters` counts from the end.
         """
-        launched = self._simulation.run(
-            arrays,
-            checks=checks,
-            seed=seed,
-            clusters=clusters,
-            progress=progress,
-            chip_rounding=chip_rounding,
-            breakpoints=breakpoints,
+        from .simulation import simulating
+
+        launcher = simulating(
+            clusters, checks=checks, seed=seed, progress=progress, chip_rounding=chip_rounding, breakpoints=breakpoints
         )
+        launched = self._simulation.run(arrays, launcher)
         by_name = {variant.name: variant for variant in self.variants}
         return tuple(by_name[name] for name in launched)
+
+    def profile(self, *arrays: Any, warm_l2: bool = False) -> "Profile":
+        """Estimate the time of a call on the target's chip, with no GPU. It takes what `simulate` takes.
+
+        The arrays are not written, and are read only where they steer the kernel, so `np.empty` will mostly do.
+        With `warm_l2`, the L2 holds what the same call left there.
+        """
+        from ..sim import Profile
+        from .profiling import estimate_launch
+
+        chip, estimates = chip_of(self.target), []
+        self._simulation.run(
+            arrays, lambda ptx, **launch: estimates.append(estimate_launch(ptx, chip, warm_l2=warm_l2, **launch))
+        )
+        return Profile(estimates)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write a shared library that holds the cubin, and that TVM's runtime loads with no plugin."""

@@ -3,10 +3,10 @@
 import ctypes
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -28,6 +28,7 @@ from .tensor_maps import SIX_BIT_ENCODER
 
 _CALLBACK = "tirx_cuda.simulated_driver"
 _CUDA = 2
+Launcher: TypeAlias = Callable[..., object]  # it takes what `sim.launch` does
 
 
 class _DLTensor(ctypes.Structure):
@@ -79,8 +80,7 @@ class _Driver:
 
     code: DeviceCode
     arrays: list[NDArray[Any]]
-    clusters: list[int] | None
-    options: dict[str, Any]
+    launcher: Launcher
     maps: dict[int, sim.TensorMap] = field(default_factory=dict)
     launched: list[str] = field(default_factory=list)
     failure: BaseException | None = None
@@ -113,8 +113,7 @@ class _Driver:
             tuple(max(1, sizes.get(f"{tag}.{axis}", 1)) for axis in "xyz")
             for tag in ("blockIdx", "threadIdx", "clusterCtaIdx")
         )
-        count = math.prod(grid) // math.prod(cluster)
-        sim.launch(
+        self.launcher(
             self.code.binary.ptx,
             kernel=name,
             grid=grid,
@@ -124,8 +123,6 @@ class _Driver:
             args=[self._argument(dtype, value) for dtype, value in zip(signature.dtypes, values, strict=False)],
             names=signature.names,
             dependent=DEPENDENT_TAG in signature.launch_tags,
-            clusters=self.clusters and [index + count if index < 0 else index for index in self.clusters],
-            **self.options,
         )
         self.launched.append(name)
 
@@ -187,6 +184,17 @@ def _redirect_workspace(allocation: Any) -> Any:
     return tvm.tirx.DeclBuffer(buffer, data=pointer)
 
 
+def simulating(clusters: Iterable[int] | None, **options: Any) -> Launcher:
+    """A negative index in `clusters` counts from the end of each launch's grid."""
+    chosen = None if clusters is None else list(clusters)
+
+    def launch(ptx: str, **arguments: Any) -> None:
+        count = math.prod(arguments["grid"]) // math.prod(arguments["cluster"])
+        sim.launch(ptx, clusters=chosen and [index + count * (index < 0) for index in chosen], **arguments, **options)
+
+    return launch
+
+
 class Simulation:
     def __init__(self, artifact: Artifact) -> None:
         redirect_call = functools.partial(_redirect_call, chip_of(artifact.target).sms)
@@ -198,18 +206,18 @@ class Simulation:
         self._code = artifact.code
         self._function = artifact.build_host(tvm.IRModule(functions))[artifact.function_name]
 
-    def run(self, arguments: Sequence[Any], *, clusters: Iterable[int] | None, **options: Any) -> list[str]:
-        """Returns the names of the kernels that ran."""
+    def run(self, arguments: Sequence[Any], launcher: Launcher) -> list[str]:
+        """Returns the names of the kernels that were launched."""
         for index, argument in enumerate(arguments):
             if not isinstance(argument, np.ndarray | np.number | int | float):
                 raise InvalidArgumentError(
-                    f"Argument {index} is a {type(argument).__name__}, but simulate takes NumPy arrays and numbers."
+                    f"Argument {index} is a {type(argument).__name__}, but the simulator takes NumPy arrays and numbers."
                 )
         arguments = [_packed(each) if isinstance(each, np.ndarray) else each for each in arguments]
         arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
         tensors = {id(array): _as_cuda_tensor(array) for array in arrays}
         passed = [ctypes.c_void_p(ctypes.addressof(tensors[id(a)])) if id(a) in tensors else a for a in arguments]
-        driver = _Driver(self._code, arrays, None if clusters is None else list(clusters), options)
+        driver = _Driver(self._code, arrays, launcher)
         token = _current.set(driver)
         try:
             self._function(*passed)

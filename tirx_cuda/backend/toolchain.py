@@ -28,10 +28,21 @@ _TYPEDEFS = "".join(
 )
 
 
+class Resources(NamedTuple):
+    registers: int
+    spill_bytes: int
+    static_shared_bytes: int
+
+
 class Binary(NamedTuple):
     ptx: str
     cubin: bytes
     log: str  # ptxas's report
+
+    def resources(self, kernel: str) -> Resources:
+        report = self.log.partition(f"Compiling entry function '{kernel}'")[2].partition("Compiling")[0]
+        patterns = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem")
+        return Resources(*(int(found[1]) if (found := re.search(pattern, report)) else 0 for pattern in patterns))
 
 
 def tool(name: str) -> Path:
@@ -55,21 +66,21 @@ def compile_cuda(source: str, arch: str) -> Binary:
     return assemble(annotate_ptx(ptx, source) + comments_in(source), arch)
 
 
-def assemble(ptx: str, arch: str) -> Binary:
+def assemble(ptx: str, arch: str, *options: str) -> Binary:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "kernel.ptx").write_text(ptx, encoding="utf-8")
         command = [str(tool("ptxas")), f"--gpu-name={arch}", "--verbose", "kernel.ptx", "--output-file=kernel.cubin"]
-        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, check=False)
+        done = subprocess.run([*command, *options], cwd=scratch, capture_output=True, text=True, check=False)
         if done.returncode:
             raise ToolchainError(f"ptxas refused the kernel for {arch}:\n{done.stderr}")
         return Binary(ptx, Path(scratch, "kernel.cubin").read_bytes(), done.stdout + done.stderr)
 
 
-def disassemble(cubin: bytes) -> str:
+def disassemble(cubin: bytes, *options: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
         done = subprocess.run(
-            [tool("nvdisasm"), "--print-code", file.name], capture_output=True, text=True, check=False
+            [tool("nvdisasm"), "--print-code", *options, file.name], capture_output=True, text=True, check=False
         )
     if done.returncode:
         raise ToolchainError(f"nvdisasm refused the cubin:\n{done.stderr}")

@@ -20,7 +20,9 @@ from .errors import (
 )
 from .launching import launch
 from .machine.snapshot import State
+from .profiling import profile
 from .tensor_map import TensorMap
+from .timing.profile import Profile
 
 __all__ = [
     "AddressError",
@@ -33,6 +35,7 @@ __all__ = [
     "InFlightRegisterError",
     "LayoutError",
     "PTXError",
+    "Profile",
     "RaceError",
     "SimulationError",
     "State",
@@ -42,4 +45,5 @@ __all__ = [
     "UninitializedReadError",
     "UnsupportedError",
     "launch",
+    "profile",
 ]

@@ -80,7 +80,7 @@ def launch(
     program = load_program(ptx, kernel)
     program = program if breakpoints is None else with_breakpoints(program, ptx, breakpoints)
     shape = check_shape(program, grid, block, cluster, shared_bytes)
-    memory, parameters = _bind(program, args, names, checks)
+    memory, parameters = bind(program, args, names, checks)
     chosen = _chosen_clusters(clusters, math.prod(shape.clusters))
     options: dict[str, Any] = {"seed": seed, "max_steps": max_steps, "chip_rounding": chip_rounding}
     Scheduler(Machine(program, shape, memory, parameters, dependent=dependent, **options)).run(chosen, progress)
@@ -110,7 +110,7 @@ def _chosen_clusters(clusters: Iterable[int] | None, total: int) -> Sequence[int
     return [int(index) for index in chosen]
 
 
-def _bind(
+def bind(
     program: Program, args: Sequence[Argument], names: Sequence[str] | None, checks: bool
 ) -> tuple[GlobalMemory, Window]:
     symbols = program.symbols["param"]

@@ -26,21 +26,31 @@ def entries_of(ptx: str) -> list[str]:
 
 @lru_cache(maxsize=8)
 def load_program(ptx: str, kernel: str | None) -> Program:
+    program = link(ptx, kernel)[0]
+    rank(program.code)
+    mark_stretches(program.code)
+    return program
+
+
+def link(ptx: str, kernel: str | None) -> tuple[Program, list[Scope]]:
+    """A program that the caller may still rewrite, and the scope of each instruction, to decode it again."""
     module, kernels = parse(ptx), entries_of(ptx)
     if not kernels:
         raise PTXError("The PTX has no `.entry`.")
     if kernel not in kernels and (kernel is not None or len(kernels) > 1):
         raise InvalidArgumentError(f"`kernel` is {kernel!r}, but must name one of the entries: {', '.join(kernels)}.")
-    program = _Linker(module, module.functions[kernel or kernels[0]]).program
+    linker = _Linker(module, module.functions[kernel or kernels[0]])
+    program = linker.program
     if dynamic := [symbol for symbol in program.symbols["shared"] if not symbol.size]:
         program.pieces = pieces_of(ptx, program.name, dynamic[0].address)
-    return program
+    return program, linker.scopes
 
 
 class _Linker:
     def __init__(self, module: Module, kernel: Function) -> None:
         self.module = module
         self.program = Program(kernel.name, module.target, kernel.directives)
+        self.scopes: list[Scope] = []
         self.callers: list[str] = []
         self.call_source: str | None = None  # stands in for the lines of a function that has none
         allocator = Allocator(self.program)
@@ -54,8 +64,6 @@ class _Linker:
         last_line = self.program.code[-1].statement.line if self.program.code else 0
         self.emit(Statement("exit", (), None, last_line, "exit", None), scope)
         allocator.place_dynamic_shared()
-        _rank(self.program.code)
-        mark_stretches(self.program.code)
 
     def block(self, items: Block, parent: Scope) -> None:
         scope = parent.child()
@@ -103,6 +111,7 @@ class _Linker:
         decoder = Decoder(statement, scope)
         run = decoder.decode()
         guard = None if statement.guard is None else decoder.source("pred", statement.guard)
+        self.scopes.append(scope)
         self.program.code.append(
             Instruction(
                 statement, self.source(statement), run, guard, decoder.members, decoder.meeting, decoder.successor,
@@ -165,7 +174,7 @@ class _Linker:
         return results, callee, arguments
 
 
-def _rank(code: list[Instruction]) -> None:
+def rank(code: list[Instruction]) -> None:
     """Numbers the instructions in reverse post-order. Running the lowest first lets divergent lanes meet again."""
 
     def successors(pc: int) -> list[int]:
@@ -173,12 +182,12 @@ def _rank(code: list[Instruction]) -> None:
         jumps = [] if label is None or label is EXIT else [label.pc]
         return sorted(jumps + [pc + 1] * (label is None or code[pc].guard is not None))
 
-    rank, seen, stack = len(code), {0}, [(0, successors(0))]
+    number, seen, stack = len(code), {0}, [(0, successors(0))]
     while stack:
         pc, rest = stack[-1]
         if not rest:
-            rank -= 1
-            code[pc].rank = rank
+            number -= 1
+            code[pc].rank = number
             stack.pop()
         elif (following := rest.pop()) not in seen:
             seen.add(following)

@@ -177,6 +177,11 @@ class Tensor(NamedTuple):
         packed, padded = _bytes_of_16(self.element)
         return 16 * packed // padded
 
+    @property
+    def bits(self) -> int:
+        """Of an element in global memory."""
+        return _bytes_of_16(self.element)[0] // 2
+
     def check(self) -> None:
         rank, is_padded = len(self.dims), self.payload < 16
         align = 32 if is_padded else 16

@@ -63,17 +63,21 @@ class Decoder:
         self.copies: tuple[list[int], list[int]] | None = None
 
     def decode(self) -> Run:
+        run = self.identify()(self)
+        if self.modifiers:
+            raise UnsupportedError(f"the simulator does not know `.{self.modifiers[0]}` on `{self.name}`")
+        if self.operands:
+            raise PTXError("it has too many operands")
+        return run
+
+    def identify(self) -> Decode:
+        """Splits the opcode into the instruction's name and its modifiers."""
         words = self.modifiers
         for length in range(len(words), 0, -1):
             for types, decode in DECODERS.get(".".join(words[:length]), ()):
                 if not types or any(word in types for word in words[length:]):
                     self.name, self.modifiers = ".".join(words[:length]), words[length:]
-                    run = decode(self)
-                    if self.modifiers:
-                        raise UnsupportedError(f"the simulator does not know `.{self.modifiers[0]}` on `{self.name}`")
-                    if self.operands:
-                        raise PTXError("it has too many operands")
-                    return run
+                    return decode
         raise UnsupportedError(f"the simulator does not know the instruction `{'.'.join(words)}`")
 
     def take(self, *choices: str) -> str | None:

@@ -56,6 +56,7 @@ def signal(cta: CTA, barrier: MBarrier, clock: Clock, *, arrivals: int = 0, expe
     """Counts arrivals and bytes for the barrier's current phase; bytes that have come are negative."""
     if cta.machine.checks:
         barrier.check_phase(clock)
+    cta.machine.note_signal(barrier, cta.rank)
     barrier.update(clock, arrivals=arrivals, expected_bytes=expected_bytes)
     cta.machine.changes += 1
 

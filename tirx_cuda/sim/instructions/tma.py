@@ -1,6 +1,7 @@
 """Copies through tensor maps, and the instructions that edit those maps."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,13 +48,28 @@ def _four_rows(tensor: Tensor, corner: list[int]) -> Box:
     return Box(units[0], np.concatenate(insides), np.concatenate(addresses))
 
 
-@instruction("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor")
-def tensor_copy(d: Decoder) -> Run:
+class CopyOperands(NamedTuple):
+    """Those of a tensor copy, up to the way in which it completes."""
+
+    loads: bool
+    mode: str
+    reducer: str | None
+    shared: Pointer
+    tensor_map: Pointer
+    coordinates: list[Reader]
+    read_tap: Reader | None
+
+    def tensor(self, warp: Warp, lane: int) -> Tensor:
+        span = _map_span(warp, "generic", self.tensor_map.read(warp.registers).item(lane))
+        return decode_tensor(load(warp, span, None).tobytes())
+
+
+def copy_operands(d: Decoder) -> CopyOperands:
     reducer, (to_space, from_space) = reducer_of(d), (d.space(), d.space())
     if d.match("im2col::w.*"):
         raise UnsupportedError("the simulator does not model the wide im2col modes")
     mode = d.take("tile", "tile::gather4", "tile::scatter4", "im2col", "im2col_no_offs") or "tile"
-    four_rows, im2col = mode.endswith("4"), mode.startswith("im2col")
+    four_rows = mode.endswith("4")
     if loads := to_space != "global":
         shared, (tensor_map, coordinates) = d.pointer(to_space), _tensor_operand(d, four_rows)
     else:
@@ -61,11 +77,17 @@ def tensor_copy(d: Decoder) -> Run:
     if mode == "im2col" and len(d.operands) > 1:  # the offsets come after the mbarrier
         d.operands.insert(0, d.operands.pop(1))
     read_tap = d.sources("u16", len(coordinates) - 2) if mode == "im2col" else None
+    return CopyOperands(loads, mode, reducer, shared, tensor_map, coordinates, read_tap)
+
+
+@instruction("cp.async.bulk.tensor", "cp.reduce.async.bulk.tensor")
+def tensor_copy(d: Decoder) -> Run:
+    loads, mode, reducer, shared, _, coordinates, read_tap = operands = copy_operands(d)
+    four_rows, im2col = mode.endswith("4"), mode.startswith("im2col")
 
     def describe(warp: Warp, lane: int) -> Transfer:
         registers = warp.registers
-        map_bytes = load(warp, _map_span(warp, "generic", tensor_map.read(registers).item(lane)), None)
-        tensor, address = decode_tensor(map_bytes.tobytes()), shared.read(registers).item(lane)
+        tensor, address = operands.tensor(warp, lane), shared.read(registers).item(lane)
         tensor = tensor if loads else tensor.as_stored()
         corner = [read(registers).item(lane) for read in coordinates]
         if not loads and min(corner) < 0:

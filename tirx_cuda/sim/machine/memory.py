@@ -45,10 +45,13 @@ class Memory:
     """Bytes that start on a 16-byte boundary, and what the checks know of them."""
 
     def __init__(self, data: Array, shadow: Shadow | None) -> None:
-        self.data = data
+        self.hold(data)
         self.shadow = shadow
-        self.units = {size: data.view(STORAGE[8 * size]) for size in (1, 2, 4, 8, 16)}
         self.signals: dict[int, dict[Identity, tuple[str, Clock]]] = {}  # by offset and writer: a scope and a release
+
+    def hold(self, data: Array) -> None:
+        self.data, self.copies_on_write = data, False
+        self.units = {size: data.view(STORAGE[8 * size]) for size in (1, 2, 4, 8, 16)}
 
     @classmethod
     def allocate(cls, size: int, shadow: Shadow | None, initial: bytes | None = None) -> "Memory":
@@ -129,6 +132,8 @@ class Span(NamedTuple):
     def write(self, rows: Array) -> None:
         if not self.window.writable:
             raise AddressError(f"A write to {self.window.describe(int(self.offsets[0]))}, which is read-only.")
+        if self.window.memory.copies_on_write:
+            self.window.memory.hold(self.window.memory.data.copy())
         units = self.window.memory.units[self.size]
         units.put(self.offsets >> self.size.bit_length() - 1, np.ascontiguousarray(rows).view(units.dtype))
 

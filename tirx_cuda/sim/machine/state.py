@@ -9,6 +9,7 @@ from ..checks.ordering import COMPLETION, FACETS, Clock
 from ..checks.sites import Identity, Site
 from ..errors import BarrierError, SimulationError, UninitializedReadError
 from ..ptx.program import Program
+from .barriers import MBarrier
 from .memory import GlobalMemory, Window
 from .shape import Shape
 
@@ -51,6 +52,9 @@ class Machine:
         if self.suspected is None:
             self.suspected = error
             self.blame(error, site)
+
+    def note_signal(self, barrier: MBarrier, rank: int) -> None:
+        """Called before the mbarrier of the CTA with that rank counts an arrival or bytes. The profiler listens."""
 
     def cancel_cluster(self, earlier: int) -> int | None:
         """Takes a cluster that has not started, for one that has taken `earlier` already.

@@ -1,0 +1,40 @@
+"""`profile`: the estimated time of any PTX kernel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import InvalidArgumentError
+from .launching import Argument
+from .timing.profile import Profile
+from .timing.tracing import MOST_STEPS
+
+
+def profile(
+    ptx: str,
+    *,
+    target: Any,
+    grid: Sequence[int],
+    block: Sequence[int],
+    args: Sequence[Argument],
+    shared_bytes: int = 0,
+    cluster: Sequence[int] = (1, 1, 1),
+    kernel: str | None = None,
+    dependent: bool = False,
+    max_steps: int = MOST_STEPS,
+    names: Sequence[str] | None = None,
+    warm_l2: bool = False,
+) -> Profile:
+    """Estimates a launch on the chip of `target`, such as "tirx_cuda/h100". The other arguments are those of `launch`.
+
+    The arrays are not written, and are read only where they steer the kernel. With `warm_l2`, the L2 holds what the
+    same launch left there.
+    """
+    from ..backend import profiling, targets
+
+    if not isinstance(ptx, str):
+        raise InvalidArgumentError(f"`ptx` must be a str, but is a {type(ptx).__name__}.")
+    estimate = profiling.estimate_launch(
+        ptx, targets.chip_of(targets.resolve(target)), grid=grid, block=block, args=args, shared_bytes=shared_bytes,
+        cluster=cluster, kernel=kernel, dependent=dependent, max_steps=max_steps, names=names, warm_l2=warm_l2,
+    )  # fmt: skip
+    return Profile([estimate])

@@ -1,0 +1,179 @@
+"""Rewrites a kernel into one that records a trace, and leaves out all that the trace does not depend on."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..decode.decoding import Decoder
+from ..decode.stretches import mark_stretches
+from ..lanes import Lanes
+from ..linker import link, rank
+from ..machine.threads import CTA, Warp
+from ..ptx.program import EXIT, Instruction, Label, Program, Run, Wait
+from .probes import PROBES, Probe
+from .recorder import recorder_of
+from .sampling import Sampler, sampler_of
+from .sass import SassInstruction
+from .slicing import PRODUCTS, backward_slice, data_registers, space_of, stores_that_may_steer
+from .trace import Event, Kind, Load, Site
+
+# They have no event, but the kernel does not run right without them.
+_ALWAYS_RUN = re.compile(r"mbarrier\.in|tcgen05\.(de)?alloc|tensormap\.|bar\.warp|.*\.cc\b")
+_PRINTS = ("call.vprintf", "watch")
+_NEVER_SPECULATED = re.compile(r"ST|LD[GS]|LDTM|RED|ATOM|\w*MMA|\w*DEPBAR|UTMACMDFLUSH|MEMBAR")
+_FEWEST_TO_BRANCH = 8  # ptxas predicates a block with fewer instructions
+_SKIPPED = 0xA5  # fills shared memory where copies are left out
+
+
+class NeedsDataError(Exception):
+    """The kernel is steered by something that was left out."""
+
+
+@dataclass
+class Instrumented:
+    program: Program
+    names: list[str]  # of each instruction; none for those that were added
+    sites: list[Site]
+    loads: dict[int, Load]  # by the position of the instruction that records it
+    sources: dict[int, str]  # the author's place, by PTX line
+    with_data: bool
+
+
+def instrument(ptx: str, kernel: str | None, sass: Sequence[SassInstruction], *, with_data: bool) -> Instrumented:
+    program, scopes = link(ptx, kernel)
+    code, made = program.code, defaultdict(list)
+    for each in sass:
+        made[each.line].append(each)
+    names, probes, samplers, guards = list[str](), dict[int, Probe](), dict[int, Sampler](), list[frozenset[int]]()
+    for pc, (instruction, scope) in enumerate(zip(code, scopes, strict=True)):
+        d, guard = Decoder(instruction.statement, scope), instruction.statement.guard
+        d.identify()
+        names.append(d.name)
+        guards.append(frozenset([d.register(guard).slot] if guard else []))
+        if d.name in PROBES:
+            probes[pc] = PROBES[d.name](instruction, d, with_data)
+        elif sampler := sampler_of(instruction, d, made[instruction.statement.line]):
+            samplers[pc] = sampler
+    kept, needed = set(range(len(code))), set[int]()
+    if not with_data:
+        needs = {pc: each.needs | guards[pc] for pc, each in (probes | samplers).items()}
+        kept, needed = _needed(code, names, probes, set().union(*needs.values()))
+    markers = dict(_markers(code, probes, made))
+
+    result = Instrumented(program, [], [each.site for each in probes.values()] + list(markers.values()), {}, {}, with_data)
+    rewritten, moved = list[Instruction](), list[int]()
+
+    def add(instruction: Instruction, name: str = "", recorder: Probe | Sampler | None = None) -> None:
+        if recorder and recorder.identify:
+            result.loads[len(rewritten)] = Load(instruction.statement.line, recorder.identify, recorder.needs)
+        rewritten.append(instruction)
+        result.names.append(name)
+
+    if not with_data:
+        add(Instruction(code[0].statement, None, lambda warp, lanes: warp.cta.unit(_fill_shared)))
+    for pc, (instruction, name) in enumerate(zip(code, names, strict=True)):
+        moved.append(len(rewritten))
+        statement, source = instruction.statement, instruction.source
+        if source:
+            result.sources.setdefault(statement.line, source)
+        if pc in markers:
+            add(Instruction(statement, source, _marking(markers[pc])))
+        if pc in samplers:
+            add(Instruction(statement, source, samplers[pc].run), recorder=samplers[pc])
+        if pc in probes:
+            reads = instruction.reads if with_data else probes[pc].needs | guards[pc]
+            add(replace(instruction, run=probes[pc].run, reads=reads), name, probes[pc])
+        elif name == "tcgen05.alloc":
+            add(replace(instruction, run=_counting_columns(instruction, Decoder(statement, scopes[pc]))), name)
+        elif pc in kept and name not in _PRINTS:
+            may_read_skipped = not with_data and name in ("ld", "ldmatrix") and space_of(instruction) != "global"
+            add(_watching_for_skipped(instruction, needed) if may_read_skipped else instruction, name)
+    for label in {each.successor for each in code} - {EXIT}:
+        if label is not None:
+            label.pc = moved[label.pc]
+    program.code = rewritten
+    rank(rewritten)
+    mark_stretches(rewritten)
+    return result
+
+
+def _needed(
+    code: Sequence[Instruction], names: Sequence[str], probes: dict[int, Probe], registers: set[int]
+) -> tuple[set[int], set[int]]:
+    """The instructions to keep, and the registers that must have their true values."""
+    data = data_registers(code, names)
+    roots = {
+        pc
+        for pc, each in enumerate(code)
+        if pc not in probes
+        if each.successor or _ALWAYS_RUN.match(each.statement.opcode) or (_signals(each) and not each.reads & data)
+    }
+    while True:
+        kept, needed = backward_slice(code, registers.union(*(code[pc].reads for pc in roots)))
+        if (stores := stores_that_may_steer(code, names, kept, data)) <= roots:
+            break
+        roots |= stores
+    accumulators = (each.reads | each.writes for each, name in zip(code, names, strict=True) if name in PRODUCTS)
+    if any(names[pc] in PRODUCTS for pc in kept) or (needed & data and any(needed & data & each for each in accumulators)):
+        raise NeedsDataError
+    return kept | roots, needed
+
+
+def _signals(instruction: Instruction) -> bool:
+    """Whether another warp may poll for it."""
+    return bool(re.match(r"atom|red\.|st\..*(release|relaxed|volatile)", instruction.statement.opcode))
+
+
+def _markers(
+    code: Sequence[Instruction], probes: dict[int, Probe], made: dict[int, list[SassInstruction]]
+) -> Iterator[tuple[int, Site]]:
+    """For each basic block with no event of its own, an instruction by which to find it in the machine code."""
+    starts = {0, len(code), *(pc + 1 for pc, each in enumerate(code) if each.successor)}
+    starts |= {each.successor.pc for each in code if each.successor and each.successor is not EXIT}
+    for start, end in itertools.pairwise(sorted(starts)):
+        if any(pc in probes and code[pc].guard is None for pc in range(start, end)):
+            continue
+        present = [each for pc in range(start, end) if pc not in probes and made[(each := code[pc]).statement.line]]
+        certain = [each for each in present if any(_NEVER_SPECULATED.match(s.name) for s in made[each.statement.line])]
+        is_loop = (label := code[end - 1].successor) is not None and label.pc == start
+        if certain or len(present) >= (1 if is_loop else _FEWEST_TO_BRANCH):
+            yield start, Site(Kind.MARKER, (certain or present)[len(certain or present) // 2].statement.line)
+
+
+def _marking(site: Site) -> Run:
+    event = Event(site)
+    return lambda warp, lanes: recorder_of(warp).trace_of(warp).events.append(event)
+
+
+def _counting_columns(instruction: Instruction, d: Decoder) -> Run:
+    read_count = d.source("u32", d.operands[1])
+
+    def run(warp: Warp, lanes: Lanes) -> Label | Wait | None:
+        recorder = recorder_of(warp)
+        recorder.tensor_columns = max(recorder.tensor_columns, read_count(warp.registers).item(0))
+        return instruction.run(warp, lanes)
+
+    return run
+
+
+def _fill_shared(cta: CTA) -> None:
+    cta.shared.memory.data[:] = _SKIPPED
+
+
+def _watching_for_skipped(instruction: Instruction, needed: set[int]) -> Instruction:
+    slots = list(instruction.writes & needed)
+
+    def run(warp: Warp, lanes: Lanes) -> Label | Wait | None:
+        outcome = instruction.run(warp, lanes)
+        for values in (lanes.pick(warp.registers[slot]) for slot in slots):
+            # A narrow load may have been widened, so only each lane's first bytes count.
+            if (values.view(np.uint8).reshape(len(values), -1)[:, :size] == _SKIPPED).all(axis=1).any():
+                raise NeedsDataError
+        return outcome
+
+    size = int(instruction.statement.opcode.rpartition(".")[2].lstrip("bfsu") or 16) // 8
+    return replace(instruction, run=run)

@@ -1,0 +1,212 @@
+"""Turns a warp's way through the machine code into operations, each with its cost to one warp and to the SM."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from .rates import Rates
+from .sampling import GLOBAL_LOADS, GLOBAL_STORES, SECTOR_BYTES, SHARED_ACCESSES
+from .sass import SassInstruction
+from .trace import Accesses, Event, Kind, Site, WarpTrace
+from .walking import START, Position, Walker
+
+SCHEDULERS = 4
+SHARED_RATE = 128  # bytes in a cycle
+_LONGEST_RUN = 48  # instructions. Warps take turns between runs.
+_OPERAND_LATENCY, _OTHER_LATENCY, _CONVERSION_LATENCY = 8, 24, 18
+_QUEUED = 32  # the cycles of work that may wait before a pipe, while its warp goes on
+
+
+class Unit(IntEnum):
+    """Each scheduler has its own, up to the last."""
+
+    ISSUE = 0
+    ALU = 1
+    FMA = 2
+    SPECIAL = 3
+    TENSOR = 4
+    TMEM = 5
+    MEMORY = 6  # shared memory and the L1
+
+
+# The cycles for which an instruction keeps a pipe of 32, 16 or 4 lanes busy.
+_PIPES = {
+    **dict.fromkeys("IADD3 LOP3 SHF PRMT SEL ISETP FSETP FSEL FMNMX IMNMX VIMNMX LEA F2FP I2FP".split(), (Unit.ALU, 2)),
+    **dict.fromkeys("IMAD FFMA2 FADD2 FMUL2 DFMA DADD DMUL".split(), (Unit.FMA, 2)),
+    **dict.fromkeys("MUFU I2F F2I F2F FRND POPC FLO BREV".split(), (Unit.SPECIAL, 8)),
+}
+_FLOAT_MATH = ("FFMA", "FADD", "FMUL", "HFMA2", "HADD2", "HMUL2")
+
+
+class Run(NamedTuple):
+    """Instructions whose times depend only on each other and on the pipes."""
+
+    waits: tuple[int, ...]  # scoreboards, before it starts
+    cycles: float  # for a warp that is alone
+    uses: tuple[tuple[int, float], ...]  # the cycles of each `Unit`
+    sets: tuple[tuple[int, float], ...]  # scoreboards, and how long after its end each is free
+    products: float  # cycles of the tensor cores at their peak
+    line: int
+
+
+class GlobalAccess(NamedTuple):
+    sass: SassInstruction
+    size: float  # bytes to or from the L2
+    slow: float  # the share of visits that miss the L1
+
+
+class Wgmma(NamedTuple):
+    cycles: float
+    products: float
+    commits: bool
+    line: int
+
+
+class GroupCommit(NamedTuple):
+    scoreboard: int
+    of_bulk_copies: bool  # or of cp.async
+
+
+class GroupWait(NamedTuple):
+    scoreboard: int | None  # None for wgmmas
+    pending: int
+    line: int
+
+
+Operation = Run | GlobalAccess | Wgmma | GroupCommit | GroupWait | Event
+
+
+class _Leg(NamedTuple):
+    """From one event to the next."""
+
+    operations: list[Operation]
+    position: Position
+    is_pending: bool  # the instruction at `position` made an event, and takes its time after that
+
+
+def operations_of(warp: WarpTrace, walker: Walker, rates: Rates) -> list[Operation]:
+    @functools.cache
+    def leg_from(position: Position, is_pending: bool, site: Site | None) -> _Leg:
+        step = walker.step(position, site)
+        path = [walker.code[position.last]._replace(waits=())] * is_pending
+        path += [walker.code[index] for index in step.path]
+        if ends_in_event := site is not None and site.kind is not Kind.MARKER and step.is_found:
+            path[-1] = path[-1]._replace(name="", opcode="")  # only its waits come before the event
+        return _Leg(list(_schedule(path, warp.accesses, rates)), step.position, ends_in_event)
+
+    operations, leg = list[Operation](), _Leg([], START, False)
+    for event in warp.events:
+        leg = leg_from(leg.position, leg.is_pending, event.site)
+        operations += leg.operations
+        if event.site.kind is not Kind.MARKER:
+            operations.append(event)
+    return operations + leg_from(leg.position, leg.is_pending, None).operations
+
+
+def _schedule(path: Sequence[SassInstruction], accesses: Mapping[int, Accesses], rates: Rates) -> Iterator[Operation]:
+    run = _OpenRun(rates)
+    for instruction in path:
+        sums = accesses.get(instruction.line)
+        special = _special(instruction, sums, rates)
+        if run.length >= _LONGEST_RUN or not run.can_wait_for(instruction.waits):
+            yield from run.close()
+        run.add(instruction, sums, has_result=special is None)
+        if special is not None:
+            yield from run.close()
+            yield special
+    yield from run.close()
+
+
+def _special(instruction: SassInstruction, sums: Accesses | None, rates: Rates) -> Operation | None:
+    name = instruction.name
+    if name in GLOBAL_LOADS + GLOBAL_STORES and sums and sums.sectors:
+        return GlobalAccess(instruction, sums.fetched * SECTOR_BYTES / sums.sampled, sums.slow / sums.sampled)
+    if name.endswith("GMMA") and (shape := re.search(r"\.64x(\d+)x", instruction.opcode)):
+        n, a_is_shared = int(shape[1]), bool(re.match(r"\w+, gdesc", instruction.operands))
+        products = 64 * n * 32 / rates.tensor_flops_per_cycle
+        shared = (64 * a_is_shared + (n << (".SP" in instruction.opcode))) * 32 / SHARED_RATE
+        return Wgmma(max(products, shared, 13), products, "gsb0" in instruction.operands, instruction.line)
+    if instruction.opcode.startswith("WARPGROUP.DEPBAR"):
+        return GroupWait(None, int(instruction.operands.split()[-1], 16), instruction.line)
+    if found := name == "DEPBAR" and re.match(r"SB(\d), (\w+)", instruction.operands):
+        return GroupWait(int(found[1]), int(found[2], 16), instruction.line)
+    if name in ("LDGDEPBAR", "UTMACMDFLUSH"):
+        board = instruction.result_scoreboard if name == "LDGDEPBAR" else instruction.operand_scoreboard
+        return GroupCommit(board or 0, name == "UTMACMDFLUSH")
+    return None
+
+
+class _OpenRun:
+    def __init__(self, rates: Rates) -> None:
+        self._rates = rates
+        self._reset()
+
+    def _reset(self) -> None:
+        self.length, self._now, self._products, self._line = 0, 0.0, 0.0, 0
+        self._waits: tuple[int, ...] = ()
+        self._uses, self._pipes_free, self._boards = dict[int, float](), dict[int, float](), dict[int, float]()
+
+    def can_wait_for(self, boards: tuple[int, ...]) -> bool:
+        """A scoreboard that an earlier run set can only be waited for at the start."""
+        return not self.length or all(board in self._boards or board in self._waits for board in boards)
+
+    def add(self, instruction: SassInstruction, sums: Accesses | None, *, has_result: bool) -> None:
+        if not self.length:
+            self._waits, self._line = instruction.waits, instruction.line
+        self.length += 1
+        start = self._now = max([self._now, *(self._boards.get(board, 0) for board in instruction.waits)])
+        if not instruction.name:
+            return
+        unit, busy, latency = self._cost(instruction, sums)
+        self._uses[Unit.ISSUE] = self._uses.get(Unit.ISSUE, 0) + 1
+        if busy:
+            start = max(start, self._pipes_free.get(unit, 0))
+            self._now = max(self._now, start - (_QUEUED if unit in (Unit.SPECIAL, Unit.MEMORY, Unit.TMEM) else 0))
+            self._pipes_free[unit], self._uses[unit] = start + busy, self._uses.get(unit, 0) + busy
+        for board, after in (
+            (instruction.operand_scoreboard, min(latency, _OPERAND_LATENCY)),
+            (instruction.result_scoreboard if has_result else None, latency),
+        ):
+            if board is not None:
+                self._boards[board] = max(self._boards.get(board, 0), start + busy + after)
+        self._now += max(instruction.stall, 1) + (latency if instruction.name == "MEMBAR" else 0)
+
+    def _cost(self, instruction: SassInstruction, sums: Accesses | None) -> tuple[Unit, float, float]:
+        """Its pipe, how long it keeps that, and the cycles from then to its result."""
+        name, rates = instruction.name, self._rates
+        if name in _FLOAT_MATH:
+            return Unit.FMA, rates.fma_interval, 0
+        if name in _PIPES:
+            return *_PIPES[name], _CONVERSION_LATENCY
+        if name in (*SHARED_ACCESSES, *GLOBAL_LOADS, *GLOBAL_STORES, "LDL", "STL", "SHFL"):
+            passes = sums.passes / sums.sampled if sums else max(1, instruction.access_bytes // 4)
+            return Unit.MEMORY, passes, rates.l1_latency if name == "LDL" else rates.shared_latency
+        if name in ("HMMA", "IMMA", "QMMA", "OMMA", "DMMA"):
+            products = _mma_flops(instruction) * SCHEDULERS / rates.tensor_flops_per_cycle
+            self._products += products
+            return Unit.TENSOR, products / rates.mma_sync_share, rates.mma_sync_latency
+        if name in ("LDTM", "STTM"):
+            shape = re.search(r"(?:(\d+)dp(\d+)bit\w*)?(?:\.x(\d+))?(?:\.\w*PACK\w*)?$", instruction.opcode)
+            lanes, bits, repeats = shape.groups() if shape else (None,) * 3
+            size = int(lanes or 32) * int(bits or 32) // 8 * int(repeats or 1)
+            rate = rates.tmem_read_rate if name == "LDTM" else rates.tmem_write_rate
+            return Unit.TMEM, size * SCHEDULERS / rate, rates.shared_latency
+        if name == "MEMBAR":
+            return Unit.ISSUE, 0, _OPERAND_LATENCY if ".CTA" in instruction.opcode else rates.fence_latency
+        return Unit.ISSUE, 0, rates.mbarrier_latency if name == "SYNCS" else _OTHER_LATENCY
+
+    def close(self) -> Iterator[Run]:
+        if self.length and (self._uses or self._waits):
+            sets = tuple((board, time - self._now) for board, time in self._boards.items() if time > self._now)
+            yield Run(self._waits, self._now, tuple(self._uses.items()), sets, self._products, self._line)
+        self._reset()
+
+
+def _mma_flops(instruction: SassInstruction) -> float:
+    """Of an `mma.sync`, as if its elements had 16 bits and were dense."""
+    found, words = re.search(r"\.(16|8)8(\d+)", instruction.opcode), instruction.opcode.split(".")
+    m, k = (int(found[1]), int(found[2])) if found else (16, 16)
+    width = {"HMMA": 2 if "TF32" in words else 1, "OMMA": 1 / 4, "DMMA": 16}.get(instruction.name, 1 / 2)
+    return 2 * m * 8 * k * width / (2 if "SP" in words else 1)

@@ -1,0 +1,61 @@
+"""What the profiler knows of a chip. backend/rates.csv has each value, with its source."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Rates(NamedTuple):
+    """Times are in cycles of an SM, and rates in bytes for each cycle of one SM, unless the name says otherwise."""
+
+    part: str
+    sms: int
+    shared_bytes: int
+    l2_bytes: int
+    peak_flops: float  # as published
+    peak_bytes_per_second: float
+    resident_clusters: Callable[[int], int]  # of a size, at one CTA for each SM
+
+    threads_per_sm: float
+    hertz: float  # while the power allows it
+    capped_hertz: float  # with the tensor cores always busy, and nothing else
+    power_exponent: float  # power grows as the clock to this
+    l2_power: float  # of a busy L2, where that of busy tensor cores is 1
+    dram_power: float
+    issue_power: float
+
+    dram_efficiency: float  # of the published peak
+    dram_seconds: float  # what a miss in the L2 adds to a load's latency
+    l2_bytes_per_second_per_sm: float  # while all load
+    l2_store_share: float  # of that rate, for stores
+    l2_capacity_share: float  # data that all SMs read is held in both halves of the L2
+    queueing: float  # the share of a load's time on a shared path that adds to its latency
+    load_rate: float  # from the L2 into the L1
+    store_rate: float
+    shared_latency: float
+    l1_latency: float
+    l2_latency: float
+    remote_latency: float  # into another CTA's shared memory
+    tma_latency: float  # of a small box in the L2
+    tma_issue: float  # for each copy, besides a cycle for each row
+    multicast_latency: float
+    mbarrier_latency: float  # of a `try_wait` that succeeds
+    barrier_latency: float
+    fence_latency: float  # at the scope of the GPU
+
+    mma_sync_share: float  # of the tensor cores' peak
+    mma_sync_latency: float
+    fma_interval: float  # between two float32 instructions of one scheduler
+    wgmma_latency: float
+    tcgen05_latency: float
+    pair_latency: float  # what `.cta_group::2` adds
+    tmem_read_rate: float
+    tmem_write_rate: float
+
+    launch_seconds: float
+    pdl_launch_seconds: float
+    cta_launch: float  # from one CTA's exit to the start of the next
+
+    @property
+    def tensor_flops_per_cycle(self) -> int:
+        """Of one SM, on 16-bit elements. It is a power of two, but the published peak is at a clock of its own."""
+        return 1 << round(self.peak_flops / self.sms / self.hertz * 1.5).bit_length() - 1

@@ -1,0 +1,117 @@
+"""Samples the addresses of loads and stores, for their bank conflicts, their sectors and their hits in the L1."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..decode.decoding import Decoder
+from ..lanes import TYPE_BITS, WARP_SIZE, Array, Lanes, bits_of, lanes_of
+from ..machine.threads import CTA, Warp
+from ..ptx.program import Instruction, Reader, Run
+from ..ptx.syntax import Address
+from .recorder import recorder_of
+from .sass import SassInstruction
+from .trace import Accesses
+
+SECTOR_BYTES = 32
+_LINE_BYTES, _BANKS, _BANK_BYTES = 128, 32, 4
+_MOST_SAMPLES = 32  # for each warp and instruction
+
+SHARED_ACCESSES = ("LDS", "STS", "LDSM", "STSM", "ATOMS")
+GLOBAL_LOADS = ("LDG", "LDGSTS", "LD", "ATOMG", "ATOM")
+GLOBAL_STORES = ("STG", "ST", "RED", "REDG")
+_SAMPLED = ("ld", "ldu", "st", "atom", "red", "ldmatrix", "stmatrix", "cp.async.ca", "cp.async.cg")
+_FRAGMENTS = ("wmma.load", "wmma.store")
+
+
+class Sampler(NamedTuple):
+    run: Run  # to run before the instruction, whatever its guard
+    needs: frozenset[int]
+    identify: Reader | None  # of a load from global memory
+
+
+class _CachedSectors(set[int]):
+    def __init__(self, cta: CTA) -> None:
+        super().__init__()
+
+
+def bank_passes(addresses: Array, size: int) -> tuple[int, int]:
+    """The passes that an access to shared memory takes, and the least that its distinct bytes need.
+
+    One pass serves a word from each bank, for as many lanes as can ask for 128 bytes. Lanes may share a word.
+    """
+    words, lanes = addresses // _BANK_BYTES, _LINE_BYTES // max(size, _BANK_BYTES)
+    distinct = len(np.unique(addresses // max(size, _BANK_BYTES)))
+    while lanes < WARP_SIZE and size > _BANK_BYTES and 2 * distinct * lanes <= len(addresses) * _LINE_BYTES // size:
+        lanes *= 2  # where lanes share enough of their data, twice as many are served at once
+    groups = [np.unique(words[first : first + lanes]) for first in range(0, len(words), lanes)]
+    return sum(int(np.bincount(group % _BANKS).max()) for group in groups), len(groups)
+
+
+def sampler_of(instruction: Instruction, d: Decoder, made: Sequence[SassInstruction]) -> Sampler | None:
+    """`made` is what ptxas made of the instruction's line. It may have dropped the access, or merged several."""
+    accesses = [each for each in made if each.name in SHARED_ACCESSES + GLOBAL_LOADS + GLOBAL_STORES]
+    if d.name not in _SAMPLED + _FRAGMENTS or not accesses:
+        return None
+    sass, line, guard = accesses[0], instruction.statement.line, instruction.guard
+    spaces = [d.space() for each in d.operands if isinstance(each, Address)]
+    *_, read = read_target, *_ = [
+        d.pointer(space, address).read
+        for space, address in zip(spaces, (each for each in d.operands if isinstance(each, Address)), strict=True)
+    ]
+    size, most_lanes = sass.access_bytes, WARP_SIZE
+    if sass.name in ("LDSM", "STSM"):
+        size, most_lanes = 16, 8 * (int(sass.opcode[-1]) if sass.opcode[-2] == "." else 1)
+    if d.name in _FRAGMENTS:
+        read = _fragment_addresses(d, read, size)
+    is_shared, stores = sass.name in SHARED_ACCESSES or spaces[-1].startswith("shared"), sass.name in GLOBAL_STORES
+    is_cached = not stores and not {"BYPASS", "STRONG"} & set(sass.opcode.split("."))
+    repeats = len(accesses) if d.name in _FRAGMENTS else 1
+
+    def run(warp: Warp, lanes: Lanes) -> None:
+        trace = recorder_of(warp).trace_of(warp)
+        sums = trace.accesses.get(line) or trace.accesses.setdefault(line, Accesses(stores=stores))
+        sums.visits += repeats
+        if sums.sampled >= _MOST_SAMPLES:
+            return
+        sums.sampled += 1
+        if guard is not None:
+            lanes = lanes_of(bits_of(guard(warp.registers)) & lanes.bits)
+        if not lanes.bits:
+            return
+        sums.active += 1
+        addresses = lanes.pick(read(warp.registers))[:most_lanes] // size * size
+        if is_shared:
+            passes, least = bank_passes(addresses, size)
+        else:
+            passes = least = _count_sectors(sums, addresses, size, warp.cta.unit(_CachedSectors) if is_cached else None)
+        if sass.name == "LDGSTS":
+            passes, least = bank_passes(lanes.pick(read_target(warp.registers)), size)
+        sums.passes += passes
+        sums.least_passes += least
+
+    return Sampler(run, frozenset(d.reads), None if is_shared or stores else read)
+
+
+def _count_sectors(sums: Accesses, addresses: Array, size: int, cached: set[int] | None) -> int:
+    """Returns how many lines of the L1 the access touches."""
+    distinct = set(addresses.tolist())
+    sectors = {address // SECTOR_BYTES for address in distinct}
+    sums.sectors += len(sectors)
+    sums.least_sectors += -(-len(distinct) * size // SECTOR_BYTES)
+    # What another warp has asked for moves no more bytes, but has seldom come yet.
+    sums.fetched += len(sectors if cached is None else sectors - cached)
+    sums.slow += cached is None or not sectors <= sums.seen
+    if cached is not None:
+        cached |= sectors
+        sums.seen |= sectors
+    return len({address // _LINE_BYTES for address in distinct})
+
+
+def _fragment_addresses(d: Decoder, read_first: Reader, size: int) -> Reader:
+    """A wmma fragment moves as rows of a matrix: with ldmatrix each lane has a row, and else four lanes share one."""
+    element, lanes = max(1, TYPE_BITS.get(d.modifiers[-1], 8) // 8), np.arange(WARP_SIZE)
+    read_stride = d.source("u32", d.operands[2] if len(d.operands) > 2 else 16)
+    rows, columns = (lanes % 16, lanes // 16) if size == 16 else (lanes // 4, lanes % 4)
+    return lambda registers: read_first(registers) + rows * read_stride(registers) * element + columns * size

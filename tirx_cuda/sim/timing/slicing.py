@@ -1,0 +1,64 @@
+"""Finds the instructions that a trace depends on. Data is never among them, unless it steers the kernel."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from ..lanes import FLOAT_TYPES
+from ..ptx.program import Instruction
+
+PRODUCTS = ("mma", "wmma.mma", "wgmma.mma_async", "tcgen05.ld")  # their results are those of MMAs
+_BULK_LOADS = ("ldmatrix", "wmma.load")
+
+
+def backward_slice(code: Sequence[Instruction], registers: Iterable[int]) -> tuple[set[int], set[int]]:
+    """The positions of the instructions that these registers depend on, and all the registers on the way."""
+    writers = defaultdict(list)
+    for pc, instruction in enumerate(code):
+        for slot in instruction.writes:
+            writers[slot].append(pc)
+    positions, needed = set[int](), set(registers)
+    pending = list(needed)
+    while pending:
+        for pc in set(writers[pending.pop()]) - positions:
+            positions.add(pc)
+            pending += code[pc].reads - needed
+            needed |= code[pc].reads
+    return positions, needed
+
+
+def data_registers(code: Sequence[Instruction], names: Sequence[str]) -> set[int]:
+    """Those that probably hold operands or results: floats, and whatever comes from a matrix or a wide load."""
+    readers, data = defaultdict(list), set[int]()
+    for instruction, name in zip(code, names, strict=True):
+        words = instruction.statement.opcode.split(".")
+        is_wide_load = name == "ld" and "v4" in words and "param" not in words
+        if name in PRODUCTS + _BULK_LOADS or is_wide_load or words[-1] in FLOAT_TYPES:
+            data |= instruction.writes
+        for slot in instruction.reads:
+            readers[slot].append(instruction)
+    pending = list(data)
+    while pending:
+        for instruction in readers[pending.pop()]:
+            pending += instruction.writes - data
+            data |= instruction.writes
+    return data
+
+
+def space_of(instruction: Instruction) -> str:
+    """Of a load or a store. The parameters of a call are in local memory, and a kernel's are never written."""
+    words = {word.partition("::")[0] for word in instruction.statement.opcode.split(".")}
+    space = next((each for each in ("shared", "global", "local", "param", "const") if each in words), "generic")
+    return "local" if space == "param" else space
+
+
+def stores_that_may_steer(
+    code: Sequence[Instruction], names: Sequence[str], kept: Collection[int], data: set[int]
+) -> set[int]:
+    """Those whose values a kept load may read. Of data in shared or global memory, that is assumed to be false."""
+    read = {space_of(code[pc]) for pc in kept if names[pc] in ("ld", "atom")}
+    return {
+        pc
+        for pc, instruction in enumerate(code)
+        if names[pc] == "st" and ((space := space_of(instruction)) in read or "generic" in (space, *read))
+        if space == "local" or data.isdisjoint(instruction.reads)
+    }

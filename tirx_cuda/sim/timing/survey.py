@@ -1,0 +1,158 @@
+"""Follows the warps that load, in all CTAs at once, to learn what each CTA loads and in which order.
+
+A register here has a row of 32 lanes for each CTA, or one row for all. Barriers never block.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..errors import SimulationError
+from ..lanes import FLOAT_TYPES, WARP_SIZE, Array, bits_of, lanes_of
+from ..machine.threads import Warp, coordinates
+from ..ptx.program import EXIT, Instruction
+from ..ptx.syntax import Name
+from .instrumenting import Instrumented, NeedsDataError
+from .slicing import backward_slice
+
+_ELEMENTWISE = frozenset(
+    "add sub mul mad div rem min max abs neg and or xor not shl shr shf lop3 bfe setp selp mov cvt cvta mapa".split()
+)
+_ANSWERED = ("mbarrier.try_wait", "mbarrier.test_wait", "clusterlaunchcontrol.query_cancel")
+_BLOCKING = ("bar", "barrier", "mbarrier.arrive", "mbarrier.arrive_drop", "atom")
+# The budget counts the values computed. A step costs as much as this many besides, and a run for one CTA far more.
+_BUDGET, _STEP_COST, _ROW_COST = 2e9, 3000, 30000
+
+
+class Read(NamedTuple):
+    line: int
+    keys: Array  # for each CTA: what it reads, or 0 if it does not take part
+
+
+class Survey:
+    def __init__(self, kernel: Instrumented, warp: Warp, ctas: int) -> None:
+        """`warp` has run to its end, and lends its memory. The CTAs are the grid's first, cluster by cluster."""
+        self._kernel, self._warp, self._ctas = kernel, warp, ctas
+        code = kernel.program.code
+        branches = (each.reads for each in code if each.successor)
+        loads = (load.needs | code[pc].reads for pc, load in kernel.loads.items())
+        self._needed = backward_slice(code, set().union(*branches, *loads))[0]
+        self._registers = list(kernel.program.registers)
+        places = [_place(warp, index) for index in range(ctas)]
+        for slot, preset in kernel.program.presets.items():
+            rows = np.array([preset(place) for place in places]).reshape(ctas, -1)
+            self._registers[slot] = _shrunk(np.broadcast_to(rows, (ctas, WARP_SIZE)).astype(self._registers[slot].dtype))
+        self._spent = 0.0
+        self.reads: list[Read] = []
+
+    def run(self) -> bool:
+        """Returns whether it came to the end, within its budget."""
+        code = self._kernel.program.code
+        threads = math.prod(self._warp.machine.shape.block) - WARP_SIZE * self._warp.index
+        paths = {0: np.arange(WARP_SIZE) < threads}
+        try:
+            with np.errstate(all="ignore"):
+                while paths and self._spent < _BUDGET:
+                    pc = min(paths, key=lambda pc: code[pc].rank)
+                    for target, mask in self._run_block(pc, paths.pop(pc), paths):
+                        if mask.any():
+                            paths[target] = _shrunk(paths[target] | mask if target in paths else mask)
+        except (SimulationError, NeedsDataError):  # an address came from a value that only a real run has
+            return False
+        return not paths
+
+    def _run_block(self, pc: int, active: Array, others: dict[int, Array]) -> list[tuple[int, Array]]:
+        code, loads, registers = self._kernel.program.code, self._kernel.loads, self._registers
+        state: Any = SimpleNamespace(registers=registers)
+        while pc not in others:
+            instruction = code[pc]
+            if pc in self._needed or pc in loads or instruction.successor:
+                self._spent += _STEP_COST + self._ctas * WARP_SIZE
+                mask = active if instruction.guard is None else active & instruction.guard(registers)
+                if label := instruction.successor:
+                    return [(pc + 1, active & ~mask)] + [(label.pc, mask)] * (label is not EXIT)
+                if pc in loads:
+                    self._note(loads[pc].line, loads[pc].identify(registers), mask)
+                elif _is_elementwise(instruction, self._kernel.names[pc]):
+                    instruction.run(state, SimpleNamespace(full=False, mask=mask))  # type: ignore[arg-type]
+                else:
+                    self._run_other(instruction, self._kernel.names[pc], mask)
+            pc += 1
+        return [(pc, active)]
+
+    def _note(self, line: int, keys: Array, mask: Array) -> None:
+        shape = self._ctas, WARP_SIZE
+        rows, lanes = np.arange(self._ctas), np.broadcast_to(mask.argmax(axis=-1), self._ctas)
+        self.reads.append(Read(line, np.broadcast_to(keys, shape)[rows, lanes] * np.broadcast_to(mask, shape)[rows, lanes]))
+
+    def _run_other(self, instruction: Instruction, name: str, mask: Array) -> None:
+        registers = self._registers
+        if name in _ANSWERED:  # a wait succeeds, and no cluster takes another's work
+            for slot in instruction.writes:
+                registers[slot] = np.full(WARP_SIZE, name.endswith("wait"), registers[slot].dtype)
+        elif name not in _BLOCKING:
+            self._run_by_rows(instruction, mask)
+
+    def _run_by_rows(self, instruction: Instruction, mask: Array) -> None:
+        """Once for each distinct row of its inputs, as the simulator would."""
+        registers, slots, warp = self._registers, list(instruction.reads), self._warp
+        varying = [each for each in (mask, *(registers[slot] for slot in slots)) if each.ndim == 2]
+        alike = defaultdict(list)
+        for row in range(self._ctas if varying else 1):
+            alike[b"".join([each[row].tobytes() for each in varying])].append(row)
+        results = {slot: np.zeros((self._ctas, WARP_SIZE), registers[slot].dtype) for slot in instruction.writes}
+        for rows in alike.values():
+            self._spent += _ROW_COST + _STEP_COST * len(rows)
+            warp.registers = list(self._kernel.program.registers)
+            for slot in slots:
+                warp.registers[slot] = _row(registers[slot], rows[0])
+            if bits := bits_of(_row(mask, rows[0])):
+                instruction.run(warp, lanes_of(bits))
+                for slot, result in results.items():
+                    result[rows if varying else slice(None)] = warp.registers[slot]
+        for slot, result in results.items():
+            registers[slot] = _shrunk(np.where(mask, result, registers[slot]))
+
+
+def _is_elementwise(instruction: Instruction, name: str) -> bool:
+    statement = instruction.statement
+    scalars = all(not isinstance(each, tuple) for each in statement.operands) and isinstance(statement.operands[0], Name)
+    on_integers = name in ("mov", "selp") or FLOAT_TYPES.keys().isdisjoint(statement.opcode.split("."))
+    return name in _ELEMENTWISE and instruction.is_pure and scalars and on_integers
+
+
+def _row(values: Array, row: int) -> Array:
+    return np.asarray(values[row]) if values.ndim == 2 else values
+
+
+def _shrunk(values: Array) -> Array:
+    """One row, if all are the same."""
+    return values[0].copy() if values.ndim == 2 and (values == values[0]).all() else values
+
+
+def _place(warp: Warp, index: int) -> Any:
+    """What the special registers ask of a warp, for this warp in another CTA."""
+    shape = warp.machine.shape
+    cluster, rank = divmod(index, math.prod(shape.cluster))
+    cluster_id, inner = coordinates(cluster, shape.clusters), coordinates(rank, shape.cluster)
+    x, y, z = (outer * size + each for outer, size, each in zip(cluster_id, shape.cluster, inner, strict=True))
+    cta = SimpleNamespace(
+        id=(x, y, z), id_in_cluster=inner, rank=rank, index=x + shape.grid[0] * (y + shape.grid[1] * z),
+        cluster=SimpleNamespace(id=cluster_id),
+    )  # fmt: skip
+    return SimpleNamespace(machine=warp.machine, index=warp.index, cta=cta)
+
+
+def loading_warps(traces: Sequence[tuple[Warp, dict[int, int]]], most: int) -> list[tuple[Warp, set[int]]]:
+    """A few warps, and the lines to follow in each, that between them cover most of the bytes loaded."""
+    chosen, covered = list[tuple[Warp, set[int]]](), set[int]()
+    for _ in range(most):
+        warp, loaded = max(traces, key=lambda each: sum(each[1][line] for line in each[1].keys() - covered))
+        if lines := loaded.keys() - covered:
+            chosen.append((warp, lines))
+            covered |= lines
+    return chosen

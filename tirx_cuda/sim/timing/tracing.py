@@ -1,0 +1,57 @@
+"""Runs one cluster of an instrumented kernel on the simulator."""
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..launching import Argument, bind
+from ..machine.scheduler import Scheduler
+from ..machine.shape import Shape
+from .instrumenting import Instrumented
+from .recorder import Recorder
+from .sampling import SECTOR_BYTES
+from .trace import Trace
+
+MOST_STEPS = 5_000_000
+_NEIGHBOURS = 1 << 16  # of the traced cluster, which may start if it polls for them, or whose work it may take
+
+
+@dataclass(frozen=True)
+class Launch:
+    shape: Shape
+    args: Sequence[Argument]
+    names: Sequence[str] | None
+    max_steps: int
+
+
+class _TracedError(Exception):
+    """Ends the run when the traced cluster has exited."""
+
+
+def record(kernel: Instrumented, launch: Launch, cluster: int, resident_clusters: int) -> tuple[Trace, Recorder]:
+    """The caller's arrays are not written."""
+    memory, parameters = bind(kernel.program, launch.args, launch.names, checks=False)
+    for window in memory.windows.values():
+        window.memory.copies_on_write = True
+    recorder = Recorder(
+        cluster, resident_clusters, kernel.program, launch.shape, memory, parameters,
+        dependent=False, seed=0, max_steps=launch.max_steps, chip_rounding=False,
+    )  # fmt: skip
+
+    def stop_if_traced(done: int, total: int) -> None:
+        if not any(warp.alive for warp in recorder.warps):
+            raise _TracedError
+
+    others = range(max(0, cluster - _NEIGHBOURS), min(cluster + _NEIGHBOURS, math.prod(launch.shape.clusters)))
+    with contextlib.suppress(_TracedError):
+        Scheduler(recorder).run(sorted(others, key=lambda other: abs(other - cluster)), stop_if_traced)
+    warps = sorted(recorder.warps.values(), key=lambda warp: (warp.rank, warp.index))
+    for warp in warps:
+        for line, sums in warp.accesses.items():
+            size = sums.fetched * SECTOR_BYTES * sums.visits / sums.sampled
+            if sums.stores:
+                warp.stored += size
+            elif size:
+                warp.loaded[line] += round(size)
+    return Trace(recorder.clusters, warps, recorder.gates, recorder.tensor_columns, kernel.with_data), recorder

@@ -1,0 +1,92 @@
+"""The whole grid's loads: how much each cluster moves, and how much of that the L2 holds already."""
+
+import math
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..lanes import Array
+from .instrumenting import Instrumented
+from .recorder import Recorder
+from .survey import Read, Survey, loading_warps
+from .trace import Trace
+
+_MOST_CTAS, _MOST_WARPS = 4096, 3  # that are surveyed
+_MOST_LOOKUPS = 400_000  # in the L2, after which the waves so far stand for the rest
+
+
+class Misses(NamedTuple):
+    """Shares of the bytes that one instruction loads."""
+
+    from_dram: float
+    delayed: float  # also those that come with another CTA's miss at the same moment
+
+
+@dataclass
+class Traffic:
+    work: Array  # the bytes that each cluster loads
+    misses: dict[int, Misses]  # by PTX line
+    distinct_share: float  # of all loaded bytes
+    is_known: bool  # or else the survey did not get through, and the clusters are taken to be alike
+
+
+def traffic_of(
+    kernel: Instrumented, trace: Trace, recorder: Recorder, resident: int, capacity: float, *, warm: bool
+) -> Traffic:
+    """`resident` clusters run at a time, and the L2 holds `capacity` bytes of what they share."""
+    shape = recorder.shape
+    clusters, size = math.prod(shape.clusters), math.prod(shape.cluster)
+    loaded = sum((warp.loaded for warp in trace.warps), Counter[int]())
+    even = np.full(clusters, trace.loaded_bytes / len(trace.clusters))
+    surveyed = min(clusters, max(_MOST_CTAS // size, trace.clusters[0] + 1))
+    own = [cluster * size + rank for cluster in trace.clusters if cluster < surveyed for rank in range(size)]
+    timed_reads, is_complete = list[tuple[float, Read]](), True
+    candidates = [(warp, dict(+each.loaded)) for warp, each in recorder.warps.items()]
+    for warp, lines in loading_warps(candidates, _MOST_WARPS) if loaded else ():
+        survey = Survey(kernel, warp, surveyed * size)
+        is_complete &= survey.run()
+        timed_reads += [(at / len(survey.reads), read) for at, read in enumerate(survey.reads) if read.line in lines]
+    reads = [read for _, read in sorted(timed_reads, key=lambda each: each[0])]
+    if not reads:
+        return Traffic(even, {}, 1, not loaded)
+
+    keys, lines = np.array([read.keys for read in reads]), np.array([read.line for read in reads])
+    # A read stands for all the bytes that the traced cluster loaded at that line, over as many reads.
+    counts = np.bincount(lines, np.count_nonzero(keys[:, own], axis=1)) * size * len(trace.clusters) / len(own)
+    sizes = np.array([loaded[line] / max(counts[line], 1) for line in lines.tolist()])
+    work = (sizes @ (keys != 0)).reshape(surveyed, size).sum(axis=1)
+    work = np.concatenate([work, np.full(clusters - surveyed, work.mean())])
+    _, first = np.unique(keys, return_index=True)
+    distinct = sizes[first // keys.shape[1]][keys.flat[first] != 0].sum() / max(work[:surveyed].sum(), 1)
+    misses = _misses(keys, lines.tolist(), sizes.tolist(), resident * size, capacity, warm)
+    return Traffic(work if is_complete and work[trace.clusters].sum() else even, misses, float(distinct), is_complete)
+
+
+def _misses(
+    keys: Array, lines: list[int], sizes: list[float], wave: int, capacity: float, warm: bool
+) -> dict[int, Misses]:
+    """The CTAs of a wave advance in step, and the L2 drops what was used least recently."""
+    cached, held = OrderedDict[int, float](), 0.0
+    for _ in range(1 + warm):
+        reads, missed, delayed, lookups = Counter[int](), Counter[int](), Counter[int](), 0
+        for first in range(0, keys.shape[1], wave):
+            if lookups > _MOST_LOOKUPS:
+                break
+            for row, line, size in zip(keys[:, first : first + wave].tolist(), lines, sizes, strict=True):
+                readers = Counter(row)
+                readers.pop(0, None)
+                lookups += len(readers)
+                reads[line] += readers.total()
+                for key, count in readers.items():
+                    if key in cached:
+                        cached.move_to_end(key)
+                    else:
+                        cached[key] = size
+                        held += size
+                        missed[line] += 1
+                        delayed[line] += count
+                while held > capacity and cached:
+                    held -= cached.popitem(last=False)[1]
+    return {line: Misses(missed[line] / count, delayed[line] / count) for line, count in reads.items() if count}

@@ -1,0 +1,114 @@
+"""Finds the way through the machine code that a warp's events imply.
+
+ptxas unrolls, predicates and moves the PTX, but keeps the order of the instructions that make events. So between
+two events a warp took the shortest way that passes no other such instruction.
+"""
+
+import re
+from collections import Counter, deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .sass import SassInstruction
+from .trace import Kind, Site, WarpTrace
+
+
+class Position(NamedTuple):
+    last: int  # the instruction that ran last
+    marked: frozenset[int]  # those in its basic block that markers have stood for, since the warp entered it
+
+
+class Step(NamedTuple):
+    path: tuple[int, ...]  # the instructions to run. For an event, the last is its own, if it has one.
+    is_found: bool
+    position: Position
+
+
+START = Position(-1, frozenset())
+
+
+class Walker:
+    def __init__(self, code: Sequence[SassInstruction], sites: Sequence[Site]) -> None:
+        self.code, self._steps = code, dict[tuple[Position, Site | None], Step]()
+        targets = {to for index, each in enumerate(code) for to in each.successors if to != index + 1}
+        self._block_starts = [0]
+        for index in range(1, len(code)):
+            is_start = index in targets or code[index - 1].successors != (index,)
+            self._block_starts.append(index if is_start else self._block_starts[-1])
+        by_line: dict[int, list[int]] = {}
+        for index, each in enumerate(code):
+            by_line.setdefault(each.line, []).append(index)
+        self._instances = {site: self._instances_of(site, by_line.get(site.line, [])) for site in sites}
+        owned = {index for site in sites if site.kind is not Kind.MARKER for index in self._instances[site]}
+        self._barriers = {index for index in owned if not code[index].is_guarded}
+        # The line table sometimes gives an instruction the line of its neighbour.
+        self._strays = {
+            kind: {index for index, each in enumerate(code) if re.match(kind.value, each.opcode)} - owned
+            for kind in {site.kind for site in sites} - {Kind.MARKER}
+        }
+        self._exits = {index for index, each in enumerate(code) if each.name == "EXIT"}
+
+    def _instances_of(self, site: Site, made: list[int]) -> set[int]:
+        if site.kind is not Kind.MARKER:
+            return {index for index in made if re.match(site.kind.value, self.code[index].opcode)}
+        # The moves that feed an instruction have its line too, but come before it.
+        real = [index for index in made if not re.search("MOV|R2UR|NOP|ULDC", self.code[index].opcode)] or made
+        return {index for index in real if self.code[index].name == self.code[real[-1]].name}
+
+    def step(self, position: Position, site: Site | None) -> Step:
+        """To the next event, or with None to the exit."""
+        if (step := self._steps.get((position, site))) is None:
+            is_marker = site is not None and site.kind is Kind.MARKER
+            step = self._to_marker(position, site) if site and is_marker else self._to_event(position, site)
+            self._steps[position, site] = step
+        return step
+
+    def visited(self, warp: WarpTrace) -> set[int]:
+        position, steps = START, set[Step]()
+        for site in (*(event.site for event in warp.events), None):
+            steps.add(step := self.step(position, site))
+            position = step.position
+        return {index for step in steps for index in step.path}
+
+    def _to_event(self, position: Position, site: Site | None) -> Step:
+        own = self._instances[site] if site else self._exits
+        path = self._nearest(position.last, own) or (site and self._nearest(position.last, self._strays[site.kind]))
+        if not path and own and site:
+            # Lanes that diverged come back, or an unrolled loop is left in the middle of its body.
+            target = min(own, key=lambda index: (index - position.last) % len(self.code))
+            first = max([self._block_starts[target] - 1, *(index for index in self._barriers if index < target)])
+            path = tuple(range(first + 1, target + 1))
+        return Step(path, True, self._after(position, path)) if path else Step((), False, position)
+
+    def _to_marker(self, position: Position, site: Site) -> Step:
+        own, last = self._instances[site], position.last
+        block = self._block_starts[last] if last >= 0 else -1
+        if behind := [index for index in own - position.marked if block <= index <= last]:
+            return Step((), True, Position(last, position.marked | {min(behind)}))
+        # Prefer the body of an unrolled loop to the loop for its remainder.
+        copies = Counter(self._block_starts[index] for index in own)
+        unrolled = {index for index in own if copies[self._block_starts[index]] == max(copies.values())}
+        ahead = {index for index in own if index > last and self._block_starts[index] == block}
+        path = self._nearest(last, ahead) or self._nearest(last, unrolled) or self._nearest(last, own)
+        if not path:  # ptxas has moved it past an event
+            return Step((), False, position)
+        return Step(path, True, Position(path[-1], self._after(position, path).marked | {path[-1]}))
+
+    def _after(self, position: Position, path: tuple[int, ...]) -> Position:
+        stays = all(self._block_starts[index] != index for index in path)
+        return Position(path[-1], position.marked if stays else frozenset())
+
+    def _nearest(self, last: int, targets: set[int]) -> tuple[int, ...]:
+        frontier = deque(self.code[last].successors if last >= 0 else (0,))
+        came_from: dict[int, int | None] = dict.fromkeys(frontier)
+        while frontier and targets:
+            if (index := frontier.popleft()) in targets:
+                path = [index]
+                while (before := came_from[path[-1]]) is not None:
+                    path.append(before)
+                return tuple(reversed(path))
+            for following in () if index in self._barriers else self.code[index].successors:
+                if following not in came_from:
+                    came_from[following] = index
+                    frontier.append(following)
+        return ()
