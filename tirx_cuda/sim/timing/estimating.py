@@ -50,20 +50,23 @@ def observe(
 ) -> Observed:  # fmt: skip
     sass, registers, _ = machine_code
 
-    def observe_with(instrumented: Instrumented) -> Observed:
+    def observe_with(instrumented: Instrumented, may_cut: bool = True) -> Observed:
         size, total = math.prod(launch.shape.cluster), math.prod(launch.shape.clusters)
         occupancy = _occupancy(instrumented, launch, registers, 0, rates)
         for cluster in dict.fromkeys((0, total // 2, total - 1)):  # until one has work
-            trace, recorder = record(instrumented, launch, cluster, occupancy.ctas * rates.resident_clusters(size))
+            resident = occupancy.ctas * rates.resident_clusters(size)
+            trace, recorder = record(instrumented, launch, cluster, resident, may_cut=may_cut)
             if trace.loaded_bytes:
                 break
         assumed, occupancy = occupancy, _occupancy(instrumented, launch, registers, trace.tensor_columns, rates)
         resident, capacity = occupancy.ctas * rates.resident_clusters(size), rates.l2_bytes * rates.l2_capacity_share
         traffic = traffic_of(instrumented, trace, recorder, resident, capacity, warm=warm)
+        if trace.is_cut and not (traffic.is_known and trace.loaded_bytes):
+            return observe_with(instrumented, may_cut=False)
         takes_work = len(trace.clusters) > 1
         heaviest = cluster if takes_work else int(traffic.work.argmax())
         if traffic.work[heaviest] > _HEAVIER * traffic.work[cluster] or (takes_work and assumed != occupancy):
-            trace = record(instrumented, launch, heaviest, resident)[0]
+            trace = record(instrumented, launch, heaviest, resident, may_cut=may_cut)[0]
         walker, sources = Walker(sass, instrumented.sites), instrumented.sources
         return Observed(trace, traffic, kernel, machine_code, walker, sources, occupancy, size, dependent)
 
@@ -95,6 +98,10 @@ class Estimate:
         trace, traffic = observed.trace, observed.traffic
         work = traffic.work if traffic.work[trace.clusters].sum() else traffic.work * 0 + 1
         own, places = float(work[trace.clusters].sum()), rates.resident_clusters(observed.cluster_size)
+        # A cluster that takes others' work stays for as long as there is any.
+        resident = observed.occupancy.ctas
+        self.ctas_in_turn = resident if len(trace.clusters) > 1 else round(max(1, _busiest(work.tolist(), places) / own))
+        own = trace.loaded_bytes if trace.is_cut else own
         self.copies_in_grid = float(work.sum() / own)
         self.copies = max(1, _busiest(work.tolist(), places) / own)  # on the busiest SMs
         self.busy_share = self.copies_in_grid * observed.cluster_size / (self.copies * rates.sms)  # of the chip
@@ -157,7 +164,7 @@ class Estimate:
         return self.rates.peak_bytes_per_second * self.rates.dram_efficiency / self.hertz
 
     def _replay(self) -> None:
-        rates, resident = self.rates, self.observed.occupancy.ctas
+        rates, resident, whole = self.rates, self.observed.occupancy.ctas, self.ctas_in_turn
         busy_sms = self.busy_share * rates.sms
         memory = Memory(
             l2_per_byte=self.busy_share * self.hertz / rates.l2_bytes_per_second_per_sm,
@@ -167,11 +174,12 @@ class Estimate:
             other_misses=self._other_misses,
         )
         # The first wave, a full one and the last are replayed. The others take as long as the full one.
-        whole = round(self.copies)
         replayed = min(whole, 2 * resident + whole % resident)
         self.replay = Replay(self.observed.trace, self._operations, rates, memory)
         self.replay.run(replayed, resident)
         ends, cycles = self.replay.ends, self.replay.ends[-1]
+        if self.observed.trace.is_cut:  # an epilogue that the next tile would have hidden does not count
+            cycles = max(pipe.free for sm in self.replay.sms for pipe in sm.tensor) or cycles
         if whole > replayed:
             cycles += (whole - replayed) * (sum(ends[resident : 2 * resident]) - sum(ends[:resident])) / resident**2
         cycles *= self.copies / whole

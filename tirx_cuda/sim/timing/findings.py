@@ -78,8 +78,11 @@ def limit_of(estimate: Estimate) -> str:
 
 
 def place_of(estimate: Estimate, line: int) -> str:
-    """The author's line is the outermost of those that led to the instruction."""
-    return source.rpartition(" < ")[2] if (source := estimate.observed.sources.get(line)) else f"PTX line {line}"
+    """Of the lines that led to the instruction, the innermost in the file that has the kernel itself."""
+    if not (source := estimate.observed.sources.get(line)):
+        return f"PTX line {line}"
+    places = source.split(" < ")
+    return next(place for place in places if place.rpartition(":")[0] == places[-1].rpartition(":")[0])
 
 
 def name_of_wait(what: str) -> str:

@@ -19,6 +19,7 @@ from .recorder import recorder_of
 from .sampling import Sampler, sampler_of
 from .sass import SassInstruction
 from .slicing import PRODUCTS, backward_slice, data_registers, space_of, stores_that_may_steer
+from .stand_ins import STAND_INS
 from .trace import Event, Kind, Load, Site
 
 # They have no event, but the kernel does not run right without them.
@@ -61,6 +62,7 @@ def instrument(ptx: str, kernel: str | None, sass: Sequence[SassInstruction], *,
     kept, needed = set(range(len(code))), set[int]()
     if not with_data:
         needs = {pc: each.needs | guards[pc] for pc, each in (probes | samplers).items()}
+        needs |= {pc: guards[pc] for pc, name in enumerate(names) if name in STAND_INS}
         kept, needed = _needed(code, names, probes, set().union(*needs.values()))
     markers = dict(_markers(code, probes, made))
 
@@ -89,6 +91,9 @@ def instrument(ptx: str, kernel: str | None, sass: Sequence[SassInstruction], *,
             add(replace(instruction, run=probes[pc].run, reads=reads), name, probes[pc])
         elif name == "tcgen05.alloc":
             add(replace(instruction, run=_counting_columns(instruction, Decoder(statement, scopes[pc]))), name)
+        elif name in STAND_INS and not with_data:
+            run = STAND_INS[name](Decoder(statement, scopes[pc]))
+            add(replace(instruction, run=run, members=None, reads=guards[pc]), name)
         elif pc in kept and name not in _PRINTS:
             may_read_skipped = not with_data and name in ("ld", "ldmatrix") and space_of(instruction) != "global"
             add(_watching_for_skipped(instruction, needed) if may_read_skipped else instruction, name)

@@ -154,19 +154,21 @@ def _copying(
     without_data = completion(d, describe)
 
     def run(warp: Warp, lanes: Lanes) -> None:
+        measured.clear()
         if with_data:
             measured.extend(measure(warp, lane)[0] for lane in lanes.ids.tolist())
         (instruction.run if with_data else without_data)(warp, lanes)
         copy, recorder = measured[0], recorder_of(warp)
         if len(measured) > 1:
             copy = Copy(copy.loads, sum(each.rows for each in measured), sum(each.global_bytes for each in measured))
-        measured.clear()
         trace = recorder.trace_of(warp)
         trace.events.append(Event(site, recorder.take_signals(warp), None, copy))
         if copy.loads:
             trace.loaded[site.line] += copy.global_bytes
+            trace.reads[site.line] += 1
         else:
             trace.stored += copy.global_bytes
+            recorder.stores += 1
 
     return Probe(site, run, frozenset(d.reads))
 

@@ -51,7 +51,7 @@ def _report(estimate: Estimate) -> Iterator[str]:
         "busy": ", ".join(f"{name.removeprefix('the ')} {used:.0%}" for name, used in busy if used >= 0.05) or "nothing",
         "clock": f"{estimate.hertz / 1e9:.2f} GHz" + ", held down by the power cap" * (estimate.hertz < rates.hertz),
         "grid": f"{len(observed.traffic.work) * observed.cluster_size} CTAs, of which the busiest SM runs "
-        f"{estimate.copies:.3g}. An SM holds {ctas} at once, as limited by {limit}",
+        f"{estimate.ctas_in_turn}. An SM holds {ctas} at once, as limited by {limit}",
         "traffic": f"{estimate.l2_bytes / 1e6:.4g} MB loaded from the L2, {estimate.stored_bytes / 1e6:.4g} MB stored, "
         f"{estimate.dram_bytes / 1e6:.4g} MB through DRAM",
     }

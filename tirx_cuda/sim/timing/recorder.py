@@ -1,5 +1,6 @@
 """A machine that writes down what one of its clusters does."""
 
+import math
 from typing import Any
 
 from ..machine.barriers import MBarrier
@@ -8,9 +9,19 @@ from ..machine.threads import Warp
 from .trace import Gates, WarpTrace
 
 
+_ENOUGH_GATES = 1024  # for each CTA: about 500 steps of a mainloop
+_QUIET_GATES = 16  # with no store, which show that an epilogue is over
+
+
+class LongEnoughError(Exception):
+    """Cuts a trace short. What a persistent kernel does later repeats what it has done."""
+
+
 class Recorder(Machine):
-    def __init__(self, cluster: int, resident_clusters: int, *arguments: Any, **options: Any) -> None:
+    def __init__(self, cluster: int, resident_clusters: int, may_cut: bool, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        self.stores, self._stores_checked, self._was_storing = 0, 0, False
+        self._next_check = 0 if may_cut else math.inf
         self.clusters, self._resident = [cluster], resident_clusters
         self.gates, self.warps, self.tensor_columns = Gates(), dict[Warp, WarpTrace](), 0
         self._signalled: list[tuple[MBarrier, int, int]] = []
@@ -29,6 +40,8 @@ class Recorder(Machine):
 
     def take_signals(self, warp: Warp) -> tuple[tuple[int, bool], ...]:
         """Those of the instruction that has just run. Its asynchronous part takes effect now, so that it shows."""
+        if len(self.gates.signals) >= self._next_check:
+            self._cut_after_a_tile(len(warp.cta.cluster.ctas))
         for queue in list(self.in_flight):
             queue.land(queue.issued)
         signals = tuple(
@@ -37,6 +50,13 @@ class Recorder(Machine):
         )
         self._signalled.clear()
         return signals
+
+    def _cut_after_a_tile(self, ctas: int) -> None:
+        """So the trace has whole tiles, each with its epilogue."""
+        gates, is_storing = len(self.gates.signals) / ctas, self.stores > self._stores_checked
+        if self._was_storing and gates >= _ENOUGH_GATES * (1 + is_storing):
+            raise LongEnoughError
+        self._stores_checked, self._was_storing, self._next_check = self.stores, is_storing, (gates + _QUIET_GATES) * ctas
 
     def cancel_cluster(self, earlier: int) -> int | None:
         """Resident clusters that work at one pace take the waiting ones in turn."""

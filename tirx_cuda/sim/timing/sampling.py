@@ -70,14 +70,17 @@ def sampler_of(instruction: Instruction, d: Decoder, made: Sequence[SassInstruct
     repeats = len(accesses) if d.name in _FRAGMENTS else 1
 
     def run(warp: Warp, lanes: Lanes) -> None:
-        trace = recorder_of(warp).trace_of(warp)
+        recorder = recorder_of(warp)
+        trace = recorder.trace_of(warp)
+        recorder.stores += stores
         sums = trace.accesses.get(line) or trace.accesses.setdefault(line, Accesses(stores=stores))
+        if guard is not None:
+            lanes = lanes_of(bits_of(guard(warp.registers)) & lanes.bits)
         sums.visits += repeats
+        trace.reads[line] += bool(lanes.bits)
         if sums.sampled >= _MOST_SAMPLES:
             return
         sums.sampled += 1
-        if guard is not None:
-            lanes = lanes_of(bits_of(guard(warp.registers)) & lanes.bits)
         if not lanes.bits:
             return
         sums.active += 1

@@ -102,6 +102,7 @@ class WarpTrace:
     events: list[Event] = field(default_factory=list)
     accesses: dict[int, Accesses] = field(default_factory=dict)  # by PTX line
     loaded: Counter[int] = field(default_factory=Counter)  # bytes from the L2, by PTX line
+    reads: Counter[int] = field(default_factory=Counter)  # how often it ran each of those lines
     stored: float = 0
 
 
@@ -120,6 +121,7 @@ class Trace:
     gates: Gates
     tensor_columns: int  # of tensor memory, that a CTA allocates
     used_data: bool  # control flow or addresses depend on what copies or MMAs gave
+    is_cut: bool  # it ends before the cluster does
 
     @property
     def loaded_bytes(self) -> float:

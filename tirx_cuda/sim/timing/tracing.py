@@ -1,6 +1,5 @@
 """Runs one cluster of an instrumented kernel on the simulator."""
 
-import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from ..launching import Argument, bind
 from ..machine.scheduler import Scheduler
 from ..machine.shape import Shape
 from .instrumenting import Instrumented
-from .recorder import Recorder
+from .recorder import LongEnoughError, Recorder
 from .sampling import SECTOR_BYTES
 from .trace import Trace
 
@@ -29,13 +28,15 @@ class _TracedError(Exception):
     """Ends the run when the traced cluster has exited."""
 
 
-def record(kernel: Instrumented, launch: Launch, cluster: int, resident_clusters: int) -> tuple[Trace, Recorder]:
+def record(
+    kernel: Instrumented, launch: Launch, cluster: int, resident_clusters: int, *, may_cut: bool
+) -> tuple[Trace, Recorder]:
     """The caller's arrays are not written."""
     memory, parameters = bind(kernel.program, launch.args, launch.names, checks=False)
     for window in memory.windows.values():
         window.memory.copies_on_write = True
     recorder = Recorder(
-        cluster, resident_clusters, kernel.program, launch.shape, memory, parameters,
+        cluster, resident_clusters, may_cut, kernel.program, launch.shape, memory, parameters,
         dependent=False, seed=0, max_steps=launch.max_steps, chip_rounding=False,
     )  # fmt: skip
 
@@ -44,8 +45,11 @@ def record(kernel: Instrumented, launch: Launch, cluster: int, resident_clusters
             raise _TracedError
 
     others = range(max(0, cluster - _NEIGHBOURS), min(cluster + _NEIGHBOURS, math.prod(launch.shape.clusters)))
-    with contextlib.suppress(_TracedError):
+    is_cut = False
+    try:
         Scheduler(recorder).run(sorted(others, key=lambda other: abs(other - cluster)), stop_if_traced)
+    except (_TracedError, LongEnoughError) as end:
+        is_cut = isinstance(end, LongEnoughError)
     warps = sorted(recorder.warps.values(), key=lambda warp: (warp.rank, warp.index))
     for warp in warps:
         for line, sums in warp.accesses.items():
@@ -54,4 +58,4 @@ def record(kernel: Instrumented, launch: Launch, cluster: int, resident_clusters
                 warp.stored += size
             elif size:
                 warp.loaded[line] += round(size)
-    return Trace(recorder.clusters, warps, recorder.gates, recorder.tensor_columns, kernel.with_data), recorder
+    return Trace(recorder.clusters, warps, recorder.gates, recorder.tensor_columns, kernel.with_data, is_cut), recorder

@@ -14,6 +14,7 @@ from .survey import Read, Survey, loading_warps
 from .trace import Trace
 
 _MOST_CTAS, _MOST_WARPS = 4096, 3  # that are surveyed
+_AGREEMENT = 0.9
 _MOST_LOOKUPS = 400_000  # in the L2, after which the waves so far stand for the rest
 
 
@@ -41,27 +42,32 @@ def traffic_of(
     loaded = sum((warp.loaded for warp in trace.warps), Counter[int]())
     even = np.full(clusters, trace.loaded_bytes / len(trace.clusters))
     surveyed = min(clusters, max(_MOST_CTAS // size, trace.clusters[0] + 1))
-    own = [cluster * size + rank for cluster in trace.clusters if cluster < surveyed for rank in range(size)]
     timed_reads, is_complete = list[tuple[float, Read]](), True
+    bytes_per_read = dict[int, float]()
     candidates = [(warp, dict(+each.loaded)) for warp, each in recorder.warps.items()]
     for warp, lines in loading_warps(candidates, _MOST_WARPS) if loaded else ():
         survey = Survey(kernel, warp, surveyed * size)
         is_complete &= survey.run()
+        # A read stands for all that the cluster loads at that line, shared among the reads of these warps.
+        counts = sum((each.reads for each in trace.warps if each.index == warp.index), Counter[int]())
+        bytes_per_read |= {line: loaded[line] / counts[line] for line in lines}
         timed_reads += [(at / len(survey.reads), read) for at, read in enumerate(survey.reads) if read.line in lines]
     reads = [read for _, read in sorted(timed_reads, key=lambda each: each[0])]
     if not reads:
         return Traffic(even, {}, 1, not loaded)
 
     keys, lines = np.array([read.keys for read in reads]), np.array([read.line for read in reads])
-    # A read stands for all the bytes that the traced cluster loaded at that line, over as many reads.
-    counts = np.bincount(lines, np.count_nonzero(keys[:, own], axis=1)) * size * len(trace.clusters) / len(own)
-    sizes = np.array([loaded[line] / max(counts[line], 1) for line in lines.tolist()])
+    sizes = np.array([bytes_per_read[read.line] for read in reads])
     work = (sizes @ (keys != 0)).reshape(surveyed, size).sum(axis=1)
     work = np.concatenate([work, np.full(clusters - surveyed, work.mean())])
     _, first = np.unique(keys, return_index=True)
     distinct = sizes[first // keys.shape[1]][keys.flat[first] != 0].sum() / max(work[:surveyed].sum(), 1)
     misses = _misses(keys, lines.tolist(), sizes.tolist(), resident * size, capacity, warm)
-    return Traffic(work if is_complete and work[trace.clusters].sum() else even, misses, float(distinct), is_complete)
+    # The survey cannot follow a tile's index through shared memory. It then disagrees with the trace.
+    share = work[trace.clusters].sum() / sum(loaded[line] for line in bytes_per_read)
+    is_known = bool(is_complete and share > _AGREEMENT and (trace.is_cut or share < 1 / _AGREEMENT))
+    whole = trace.loaded_bytes / sum(loaded[line] for line in bytes_per_read)
+    return Traffic(work * whole if is_known else even, misses, float(distinct), is_known)
 
 
 def _misses(
