@@ -87,6 +87,11 @@ class Problem(ABC):
             arguments[each.name] = array[0].item() if each.is_number else array
         return arguments
 
+    def placeholders(self) -> dict[str, Any]:
+        """Arguments for the profiler: zeros that take no memory, but for what steers the kernel."""
+        arrays = {each: np.zeros(each.shape(self.extents), each.dtype) for each in self.operands}
+        return {each.name: array[0].item() if each.is_number else array for each, array in arrays.items()}
+
     def error(self, actual: Array, expected: Array) -> float:
         """The worst error of an output, where 1 is the most that right code gives. It is NaN if an element is."""
         difference, typical = np.abs(actual.astype(np.float64) - expected), np.sqrt(np.mean(np.square(expected * 1.0)))

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
+
 from ...backend.chips import Chip
 from ...nvgpu.statements import ceil_div
 from ..core.operand import Array
@@ -62,6 +64,10 @@ class Gemm(GemmOperands):
 
     def make_arguments(self, *, seed: int = 0, exact: bool = False) -> dict[str, Any]:
         return reference.make_arguments(self, seed=seed, exact=exact)
+
+    def placeholders(self) -> dict[str, Any]:
+        sizes = {"group_sizes": reference.drawn_group_sizes(self, np.random.default_rng(0))} if self.grouping else {}
+        return super().placeholders() | sizes
 
     def reference(self, arguments: Mapping[str, Any]) -> dict[str, Array]:
         return {"out": reference.expected(self, arguments)}

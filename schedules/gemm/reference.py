@@ -48,12 +48,17 @@ def _make(
         values = random_array(random, shape, operand.dtype, exact)
         return values[0].item() if operand.is_number else values
     if operand == problem.group_sizes:
-        groups, rows = extents["b"], extents["m"]
-        if problem.grouping == "contiguous" and groups:
-            return random.multinomial(rows, random.dirichlet([4] * groups)).astype(operand.dtype)
-        return random.integers(0, rows + 1, groups).astype(operand.dtype)
+        return drawn_group_sizes(problem, random, **extents)
     scales = 2.0 ** random.integers(-1, 2, shape) if exact else random.uniform(0.5, 1.5, shape)
     return scales.astype(operand.dtype)
+
+
+def drawn_group_sizes(problem: GemmOperands, random: np.random.Generator, **given: int) -> Array:
+    extents = concrete_extents(problem, **given)
+    groups, rows = extents["b"], extents["m"]
+    if problem.grouping == "contiguous" and groups:
+        return random.multinomial(rows, random.dirichlet([4] * groups)).astype(np.int32)
+    return random.integers(0, rows + 1, groups).astype(np.int32)
 
 
 def _spread(operand: Operand, array: Any, axes: str, extents: Mapping[str, int]) -> Array:

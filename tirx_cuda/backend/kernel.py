@@ -139,9 +139,11 @@ class Kernel:
         from .profiling import estimate_launch
 
         chip, estimates = chip_of(self.target), []
-        self._simulation.run(
-            arrays, lambda ptx, **launch: estimates.append(estimate_launch(ptx, chip, warm_l2=warm_l2, **launch))
-        )
+
+        def estimate(ptx: str, **launch: Any) -> None:
+            estimates.append(estimate_launch(ptx, chip, warm_l2=warm_l2, **launch))
+
+        self._simulation.run(arrays, estimate, packs=False)
         return Profile(estimates)
 
     def export(self, path: str | os.PathLike[str]) -> None:

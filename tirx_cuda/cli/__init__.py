@@ -7,13 +7,14 @@ import typer
 from ..errors import Error
 from .bench import bench
 from .doctor import doctor
-from .gemm import gemm
+from .gemm import gemm, profile
 from .selftest import selftest
 from .simulate import simulate
 from .tune import tune
 
 app = typer.Typer(help="Tensor-core GEMMs for Apache TVM.", no_args_is_help=True, add_completion=False)
 app.command()(gemm)
+app.command()(profile)
 app.command()(tune)
 app.command()(bench)
 app.command()(selftest)

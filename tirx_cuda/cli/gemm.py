@@ -1,4 +1,4 @@
-"""`tirx-cuda gemm`."""
+"""`tirx-cuda gemm` and `tirx-cuda profile`."""
 
 import re
 import statistics
@@ -22,6 +22,14 @@ from ..schedules.gemm import reference
 _DEFAULT_TARGET = "tirx_cuda/h100"
 _TIMINGS = 9
 
+_Shape = Annotated[str, typer.Argument(metavar="MxNxK")]
+_Dtype = Annotated[str, typer.Option(help="Of A and B. float32 runs as tf32.")]
+_OutDtype = Annotated[str, typer.Option(help="By default that of A, where that is 16 or 32 bits.")]
+_ALayout = Annotated[str, typer.Option(help="mk or km.")]
+_BLayout = Annotated[str, typer.Option(help="nk or kn.")]
+_Activation = Annotated[str | None, typer.Option(help="relu, gelu, gelu_tanh, silu, sigmoid or tanh.")]
+_Target = Annotated[str | None, typer.Option(help=f"By default the local GPU, or else {_DEFAULT_TARGET}.")]
+
 
 def parse_shape(text: str) -> tuple[int, int, int]:
     if not (found := re.fullmatch(r"\s*(\d+)\s*[xX\u00d7]\s*(\d+)\s*[xX\u00d7]\s*(\d+)\s*", text)):
@@ -30,39 +38,22 @@ def parse_shape(text: str) -> tuple[int, int, int]:
 
 
 def gemm(
-    shape: Annotated[str, typer.Argument(metavar="MxNxK")],
-    dtype: Annotated[str, typer.Option(help="Of A and B. float32 runs as tf32.")] = "bfloat16",
-    out_dtype: Annotated[str, typer.Option(help="By default that of A, where that is 16 or 32 bits.")] = "",
-    a_layout: Annotated[str, typer.Option(help="mk or km.")] = "mk",
-    b_layout: Annotated[str, typer.Option(help="nk or kn.")] = "nk",
-    activation: Annotated[str | None, typer.Option(help="relu, gelu, gelu_tanh, silu, sigmoid or tanh.")] = None,
-    target: Annotated[str | None, typer.Option(help=f"By default the local GPU, or else {_DEFAULT_TARGET}.")] = None,
+    shape: _Shape,
+    dtype: _Dtype = "bfloat16",
+    out_dtype: _OutDtype = "",
+    a_layout: _ALayout = "mk",
+    b_layout: _BLayout = "nk",
+    activation: _Activation = None,
+    target: _Target = None,
     simulate: Annotated[bool, typer.Option("--simulate", help="Use the simulator even if there is a GPU.")] = False,
     run: Annotated[bool, typer.Option(help="Run and check it, or only build it.")] = True,
     emit: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Write the TIR, CUDA and PTX here.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Of the inputs.")] = 0,
 ) -> None:
     """Build one GEMM, run it, and check it against NumPy."""
-    m, n, k = parse_shape(shape)
-    problem = Gemm(
-        m=m,
-        n=n,
-        k=k,
-        dtype=dtype,
-        out_dtype=out_dtype,
-        a_layout=a_layout,
-        b_layout=b_layout,
-        tf32=dtype == "float32",
-        epilogue=Epilogue.named(activation=activation) if activation else None,
-    )
-    kernel = compile(problem, target or (_DEFAULT_TARGET if driver.why_no_gpu() else None))
+    problem = _problem(shape, dtype, out_dtype, a_layout, b_layout, activation)
+    kernel = _build(problem, target)
     chip = targets.chip_of(kernel.target)
-    _show("problem", f"{m} x {n} x {k}, {problem.dtype} to {problem.out_dtype}, A {a_layout}, B {b_layout}")
-    _show("target", f"{chip.name} ({chip.arch})")
-    for variant in kernel.variants:
-        _show("config", variant.config)
-        shared = f"{variant.shared_bytes} bytes of shared memory"
-        _show("resources", f"{variant.registers} registers, {variant.spill_bytes} bytes spilled, {shared}")
     if emit:
         emit.mkdir(parents=True, exist_ok=True)
         for name, text in (
@@ -87,6 +78,55 @@ def gemm(
     _show("error", f"at most {largest:.3g} against float64, which is {share:.2f} of what rounding allows")
     _show("result", "right" if share <= 1 else "WRONG")
     raise typer.Exit(int(not share <= 1))
+
+
+def profile(
+    shape: _Shape,
+    dtype: _Dtype = "bfloat16",
+    out_dtype: _OutDtype = "",
+    a_layout: _ALayout = "mk",
+    b_layout: _BLayout = "nk",
+    activation: _Activation = None,
+    target: _Target = None,
+    warm_l2: Annotated[bool, typer.Option("--warm-l2", help="The L2 holds what the same call left there.")] = False,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the timeline: .json for Perfetto, or .png, .svg or .pdf.")
+    ] = None,
+) -> None:
+    """Build one GEMM, and estimate its time and where that goes. It needs no GPU."""
+    problem = _problem(shape, dtype, out_dtype, a_layout, b_layout, activation)
+    estimate = _build(problem, target).profile(*problem.placeholders().values(), warm_l2=warm_l2)
+    print(f"\n{estimate}")
+    if trace:
+        estimate.save_trace(trace)
+        print(f"\nThe timeline is in {trace}.")
+
+
+def _problem(shape: str, dtype: str, out_dtype: str, a_layout: str, b_layout: str, activation: str | None) -> Gemm:
+    m, n, k = parse_shape(shape)
+    return Gemm(
+        m=m,
+        n=n,
+        k=k,
+        dtype=dtype,
+        out_dtype=out_dtype,
+        a_layout=a_layout,
+        b_layout=b_layout,
+        tf32=dtype == "float32",
+        epilogue=Epilogue.named(activation=activation) if activation else None,
+    )
+
+
+def _build(problem: Gemm, target: str | None) -> Kernel:
+    kernel = compile(problem, target or (_DEFAULT_TARGET if driver.why_no_gpu() else None))
+    chip, types = targets.chip_of(kernel.target), f"{problem.dtype} to {problem.out_dtype}"
+    _show("problem", f"{problem.m} x {problem.n} x {problem.k}, {types}, A {problem.a_layout}, B {problem.b_layout}")
+    _show("target", f"{chip.name} ({chip.arch})")
+    for variant in kernel.variants:
+        _show("config", variant.config)
+        shared = f"{variant.shared_bytes} bytes of shared memory"
+        _show("resources", f"{variant.registers} registers, {variant.spill_bytes} bytes spilled, {shared}")
+    return kernel
 
 
 def _show(label: str, value: object) -> None:

@@ -32,6 +32,9 @@ def tune(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Compile and simulate each config instead of timing it. It needs no GPU.")
     ] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Rank the configs by the profiler's estimates. It needs no GPU.")
+    ] = False,
     timeout: Timeout = DEFAULT_TIMEOUT,
     jobs: Jobs = None,
     import_from: Annotated[Path | None, typer.Option("--import", help="First add these records (JSON Lines).")] = None,
@@ -53,6 +56,7 @@ def tune(
                 jobs=jobs,
                 fresh=fresh,
                 dry_run=dry_run,
+                profile=profile,
                 report=lambda step: progress.update(task, step=step),
             ) as tuner:
                 failed = _tune_all(tuner, given, out, progress)
@@ -84,12 +88,17 @@ def _tune_all(tuner: Tuner, shapes: list[Shape], out: Console, progress: Progres
 
 def _show(result: Result, out: Console) -> None:
     is_symbolic = result.problem is not None and result.problem.dispatch_extent is None
-    table = Table(*["M"] * is_symbolic, *["measured us"] * result.measured, "estimated us", "config", box=None)
+    columns = {"estimated us": "estimated_seconds"}
+    if result.measured:
+        columns = {"measured us": "seconds"} | columns
+    elif any(trial.profiled_seconds for trial in result.trials):
+        columns = {"profiler's estimate, us": "profiled_seconds", "cost model's": "estimated_seconds"}
+    table = Table(*["M"] * is_symbolic, *columns, "config", box=None)
     for rows in dict.fromkeys(trial.m for trial in result.trials):
         own = [trial for trial in result.trials if trial.m == rows and not trial.failure]
         for trial in own[: 1 if is_symbolic else _SHOWN]:
-            times = [f"{seconds * 1e6:.2f}" if seconds else "" for seconds in (trial.seconds, trial.estimated_seconds)]
-            table.add_row(*[str(rows)] * is_symbolic, *times[not result.measured :], brief(trial.config))
+            times = [f"{seconds * 1e6:.2f}" if (seconds := getattr(trial, name)) else "" for name in columns.values()]
+            table.add_row(*[str(rows)] * is_symbolic, *times, brief(trial.config))
     out.print(table)
     for trial in result.trials:
         if trial.failure:

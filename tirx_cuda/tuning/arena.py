@@ -66,7 +66,7 @@ class Arena:
         self._pool, self._idle = ThreadPoolExecutor(len(self._builders)), queue.LifoQueue[Worker]()
         for builder in self._builders:
             self._idle.put(builder)
-        self._builds: dict[Any, Future[None]] = {}
+        self._builds: dict[Any, Future[float | None]] = {}
         self._make_workload: Callable[[], Workload] | None = None
         self._errors: dict[str, float] | None = None  # of those that the runner holds; None if it has no workload
 
@@ -90,9 +90,10 @@ class Arena:
             if build not in self._builds:
                 self._builds[build] = self._pool.submit(self._build, build)
 
-    def wait_for(self, build: Callable[[], object], stage: str = "not compiled") -> None:
+    def wait_for(self, build: Callable[[], object], stage: str = "not compiled") -> float | None:
+        """Returns the build's result, if that is a number."""
         try:
-            self._builds[build].result()
+            return self._builds[build].result()
         except Failure as failure:
             raise Failure(f"{stage}: {failure}") from None
 
@@ -118,10 +119,11 @@ class Arena:
                 yield from ((name, Outcome(samples[name], errors[name])) for name in left)
                 return
 
-    def _build(self, build: Callable[[], object]) -> None:
+    def _build(self, build: Callable[[], object]) -> float | None:
         builder = self._idle.get()
         try:
-            builder.call(_BUILD_TIMEOUT, _build, build)
+            result: float | None = builder.call(_BUILD_TIMEOUT, _build, build)
+            return result
         finally:
             self._idle.put(builder)
 
@@ -197,8 +199,8 @@ class _Stage:
 _stage = _Stage()
 
 
-def _build(build: Callable[[], object]) -> None:
-    build()
+def _build(build: Callable[[], object]) -> float | None:
+    return result if isinstance(result := build(), float) else None  # a kernel stays in the cache
 
 
 def _set_stage(make_workload: Callable[[], Workload], prepare: Callable[[Workload], object] | None) -> None:

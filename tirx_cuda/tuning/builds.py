@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -75,6 +75,17 @@ class Simulation:
         self.build().simulate(*arguments)
         if not (error := workload.error(*(arguments[position] for position in workload.outputs))) <= 1:
             raise Failure(wrong_result(error))
+
+
+@dataclass(frozen=True)
+class Profiling:
+    """The profiler's estimate, in seconds."""
+
+    build: Compilation
+    make_arguments: Callable[[], Mapping[str, Any]]
+
+    def __call__(self) -> float:
+        return self.build().profile(*self.make_arguments().values()).seconds
 
 
 def as_built(problem: Problem, sample: Problem) -> Problem:

@@ -9,18 +9,19 @@ from ..schedules.core.problem import Problem
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """One config at one size. `seconds` is a measurement, and `estimated_seconds` is the cost model's."""
+    """One config at one size. `seconds` is a measurement. The other two times are the cost model's and the profiler's."""
 
     config: Any  # a registered template's, or any value of a `tuning.Template`'s space
     m: int | None = None  # the extent of the dispatch axis
     estimated_seconds: float | None = None
     seconds: float | None = None
     failure: str | None = None
+    profiled_seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """Unless it is `measured`, it is the cost model's ranking, and nothing was stored."""
+    """Unless it is `measured`, it is a ranking by estimates, and nothing was stored."""
 
     problem: Problem | None  # None for a `tuning.Template`
     chip: str

@@ -25,8 +25,9 @@ from ..schedules.core.problem import Problem
 from ..schedules.core.registry import estimate, extensions
 from ..schedules.core.template import Config
 from .arena import DEFAULT_TIMEOUT, Arena, Contender
-from .builds import Compilation, Runner, Simulation, as_built, run_on_gpu, upload
+from .builds import Compilation, Profiling, Runner, Simulation, as_built, run_on_gpu, upload
 from .custom import Template, TemplateWorkload
+from .profiling import profile_problem, ranked_by_profiler
 from .results import Result, Trial
 from .search import Race
 from .worker import Failure, TuningError
@@ -43,16 +44,18 @@ def tune(
     jobs: int | None = None,
     fresh: bool = False,
     dry_run: bool = False,
+    profile: bool = False,
 ) -> Any:
     """Find the best config of a problem, a `PrimFunc` that a template takes or a `tuning.Template` on the local GPU.
 
     It returns a `tuning.Result`, or for an `IRModule` a dict of them by function. Later builds and `matmul` use the
     winner. With no GPU, the result is the cost model's estimate, and nothing is stored. A `dry_run` needs no GPU:
-    it compiles and simulates each config instead of timing it. docs/tuning.md has the rest.
+    it compiles and simulates each config instead of timing it. Nor does `profile`, which ranks the best few by the
+    profiler's estimates. docs/tuning.md has the rest.
     """
-    with Tuner(target, top=top, timeout=timeout, jobs=jobs, fresh=fresh, dry_run=dry_run) as tuner:
+    with Tuner(target, top=top, timeout=timeout, jobs=jobs, fresh=fresh, dry_run=dry_run, profile=profile) as tuner:
         results = tuner.tune(source)
-        if tuner.why_unmeasured and not dry_run:
+        if tuner.why_unmeasured and not (dry_run or profile):
             warnings.warn(f"Nothing was measured or stored, since {tuner.why_unmeasured}.", stacklevel=2)
         return results
 
@@ -69,6 +72,7 @@ class Tuner:
         jobs: int | None = None,
         fresh: bool = False,
         dry_run: bool = False,
+        profile: bool = False,
         runner: Runner | None = None,
         report: Callable[[str], None] = lambda _: None,
         keep: Callable[[records.Record], None] = lambda record: records.store([record]),
@@ -76,9 +80,12 @@ class Tuner:
         for name, count in (("top", top), ("jobs", jobs)):
             if count is not None and (type(count) is not int or count < 1):
                 raise InvalidArgumentError(f"{name} is {count!r}, but it must be a positive integer or None.")
+        if dry_run and profile:
+            raise InvalidArgumentError("A dry run checks configs, and a profile ranks them. Ask for one at a time.")
         self.chip, why_unmeasured = _chip_for(target)
-        self.why_unmeasured = "this is a dry run" if dry_run else None if runner else why_unmeasured
-        self._is_dry_run = dry_run
+        asked = "this is a dry run" if dry_run else "the profiler was asked for" if profile else None
+        self.why_unmeasured = asked or (None if runner else why_unmeasured)
+        self._is_dry_run, self._profiles = dry_run, profile
         self._device = "a runner in place of the GPU" if runner else None
         self._top, self._fresh, self._runner, self._report = top, fresh, runner or run_on_gpu, report
         self._arena = Arena(timeout=timeout, jobs=jobs, prepare=None if runner else upload)
@@ -123,7 +130,7 @@ class Tuner:
         if not _has_work(problem):
             raise InvalidArgumentError("An extent of the problem is 0, so there is nothing to tune.")
         if problem not in self._results:
-            search = self._estimate if self.why_unmeasured else self._measure
+            search = self._profile if self._profiles else self._estimate if self.why_unmeasured else self._measure
             self._results[problem] = (self._simulate_problem if self._is_dry_run else search)(problem)
         return self._results[problem]
 
@@ -135,6 +142,9 @@ class Tuner:
         ]
         ranges = planning.estimated_ranges(problem, self.chip)
         return Result(problem=problem, chip=self.chip.name, measured=False, ranges=ranges, trials=tuple(trials))
+
+    def _profile(self, problem: Problem) -> Result:
+        return profile_problem(problem, _samples(problem), self.chip, self._top, self._arena, self._report)
 
     def _measure(self, problem: Problem) -> Result:
         samples = _samples(problem)
@@ -223,10 +233,10 @@ class Tuner:
         return trials
 
     def _tune_template(self, template: Template) -> Result:
-        if self.why_unmeasured and not self._is_dry_run:
+        if self.why_unmeasured and not (self._is_dry_run or self._profiles):
             raise TargetError(
                 f"An author's template can only be tuned by measuring, but {self.why_unmeasured}. "
-                "Pass dry_run=True to check its configs on the simulator."
+                "Pass profile=True to rank its configs by estimates, or dry_run=True to check them on the simulator."
             )
         workload, builds, refused = TemplateWorkload(template), [], []
         for config in template.space:
@@ -242,6 +252,10 @@ class Tuner:
         if self._is_dry_run:
             entrants = [(Trial(config=config), build, Simulation(build, make_workload)) for config, build in builds]
             trials = sorted([*self._simulate(entrants), *refused], key=lambda trial: trial.failure is not None)
+        elif self._profiles:
+            arguments = functools.partial(dict, workload.arguments)
+            jobs = [(Trial(config=config), Profiling(build, arguments)) for config, build in builds]
+            trials = ranked_by_profiler(jobs, self._arena, self._report, refused)
         else:
             database.require_sound()
             self._arena.set_workload(make_workload)
@@ -251,7 +265,7 @@ class Tuner:
         return Result(
             problem=None,
             chip=self.chip.name,
-            measured=not self._is_dry_run,
+            measured=not self.why_unmeasured,
             ranges=((None, trials[0].config),),
             trials=tuple(trials),
             simulated=self._is_dry_run,

@@ -25,7 +25,6 @@ from .trace import Event, Kind, Load, Site
 # They have no event, but the kernel does not run right without them.
 _ALWAYS_RUN = re.compile(r"mbarrier\.in|tcgen05\.(de)?alloc|tensormap\.|bar\.warp|.*\.cc\b")
 _PRINTS = ("call.vprintf", "watch")
-_NEVER_SPECULATED = re.compile(r"ST|LD[GS]|LDTM|RED|ATOM|\w*MMA|\w*DEPBAR|UTMACMDFLUSH|MEMBAR")
 _FEWEST_TO_BRANCH = 8  # ptxas predicates a block with fewer instructions
 _SKIPPED = 0xA5  # fills shared memory where copies are left out
 
@@ -143,7 +142,7 @@ def _markers(
         if any(pc in probes and code[pc].guard is None for pc in range(start, end)):
             continue
         present = [each for pc in range(start, end) if pc not in probes and made[(each := code[pc]).statement.line]]
-        certain = [each for each in present if any(_NEVER_SPECULATED.match(s.name) for s in made[each.statement.line])]
+        certain = [each for each in present if any(s.has_effect for s in made[each.statement.line])]
         is_loop = (label := code[end - 1].successor) is not None and label.pc == start
         if certain or len(present) >= (1 if is_loop else _FEWEST_TO_BRANCH):
             yield start, Site(Kind.MARKER, (certain or present)[len(certain or present) // 2].statement.line)

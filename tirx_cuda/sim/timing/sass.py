@@ -28,6 +28,11 @@ class SassInstruction(NamedTuple):
     successors: tuple[int, ...] = ()
 
     @property
+    def has_effect(self) -> bool:
+        """ptxas runs such an instruction only where the PTX does. Others it may move out of loops and branches."""
+        return bool(re.match(r"ST|LD[GS]|LDTM|RED|ATOM|\w*MMA|\w*DEPBAR|WARPGROUP|UTMACMDFLUSH|MEMBAR", self.name))
+
+    @property
     def access_bytes(self) -> int:
         """What each lane of a load or a store moves."""
         found = re.search(r"\.[US]?(8|16|64|128|256)\b", self.opcode)
@@ -59,6 +64,7 @@ def parse_sass(listing: str, kernel: str) -> list[SassInstruction]:
 
 def _decode(item: re.Match[str], line: int) -> SassInstruction:
     control, opcode = int(item["high_word"], 16) >> _CONTROL_SHIFT, item["opcode"]
+    opcode = "NOP" if item["guard"] == "@!PT " else opcode
     result, operand = (None if (found := control >> at & 7) == _NO_SCOREBOARD else found for at in (5, 8))
     waits = tuple(board for board in range(SCOREBOARDS) if control >> 11 + board & 1)
     name, operands = opcode.partition(".")[0], item["operands"].strip()

@@ -41,6 +41,8 @@ class Walker:
         self._instances = {site: self._instances_of(site, by_line.get(site.line, [])) for site in sites}
         owned = {index for site in sites if site.kind is not Kind.MARKER for index in self._instances[site]}
         self._barriers = {index for index in owned if not code[index].is_guarded}
+        marked = {index for site in sites if site.kind is Kind.MARKER for index in self._instances[site]}
+        self._landmarks = {index for index in marked if code[index].has_effect and not code[index].is_guarded}
         # The line table sometimes gives an instruction the line of its neighbour.
         self._strays = {
             kind: {index for index, each in enumerate(code) if re.match(kind.value, each.opcode)} - owned
@@ -51,8 +53,7 @@ class Walker:
     def _instances_of(self, site: Site, made: list[int]) -> set[int]:
         if site.kind is not Kind.MARKER:
             return {index for index in made if re.match(site.kind.value, self.code[index].opcode)}
-        # The moves that feed an instruction have its line too, but come before it.
-        real = [index for index in made if not re.search("MOV|R2UR|NOP|ULDC", self.code[index].opcode)] or made
+        real = [index for index in made if self.code[index].has_effect] or made
         return {index for index in real if self.code[index].name == self.code[real[-1]].name}
 
     def step(self, position: Position, site: Site | None) -> Step:
@@ -90,7 +91,9 @@ class Walker:
         unrolled = {index for index in own if copies[self._block_starts[index]] == max(copies.values())}
         ahead = {index for index in own if index > last and self._block_starts[index] == block}
         path = self._nearest(last, ahead) or self._nearest(last, unrolled) or self._nearest(last, own)
-        if not path:  # ptxas has moved it past an event
+        ends = block, path and self._block_starts[path[-1]]
+        if not path or any(index in self._landmarks and self._block_starts[index] not in ends for index in path):
+            # ptxas has moved it past something that the warp would have had to do first.
             return Step((), False, position)
         return Step(path, True, Position(path[-1], self._after(position, path).marked | {path[-1]}))
 
