@@ -4,6 +4,7 @@
     kernel         The entry's name, or null if there is only one.
     grid, block, cluster, shared_bytes
     buffers        The size in bytes of each allocation. They hold zeros.
+    contents       Optional: {index of a buffer: its first bytes in hex}.
     args           One for each parameter: {"hex": its bytes, "fields": {offset: a pointer or a tensor map}}.
 
 A pointer is {"buffer": index, "offset": bytes}. A tensor map has "tensor_map" besides, with the keywords of
@@ -21,6 +22,8 @@ from tirx_cuda.sim.launching import Pointer, Struct
 
 def launch_arguments(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     buffers = [np.zeros(size, np.uint8) for size in record["buffers"]]
+    for index, text in record.get("contents", {}).items():
+        buffers[int(index)][: len(text) // 2] = np.frombuffer(bytes.fromhex(text), np.uint8)
 
     def field(entry: dict[str, Any]) -> Any:
         buffer, offset = buffers[entry["buffer"]], entry["offset"]

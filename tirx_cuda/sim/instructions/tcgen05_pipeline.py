@@ -90,7 +90,8 @@ def commit(d: Decoder) -> Run:
     d.cta_group()
     d.need("mbarrier::arrive::one")
     d.need("b64")
-    pointer = d.pointer(d.space())
+    d.space()
+    pointer = d.pointer("shared::cluster")  # Triton 3.5 gives a shared address as a generic one, and chips take it
     read_mask = d.source("b16") if d.flag("multicast::cluster") else None
 
     def start(warp: Warp, ctas: list[CTA], offset: int) -> None:

@@ -21,6 +21,7 @@ from .walking import Walker
 
 _MOST_RESIDENT_CTAS = 32
 _REGISTERS_PER_SCHEDULER = 16384
+_LONGEST_NAME = 48
 _HEAVIER = 1.02  # a cluster that loads this much more than the traced one is traced instead
 
 
@@ -68,7 +69,8 @@ def observe(
         if traffic.work[heaviest] > _HEAVIER * traffic.work[cluster] or (takes_work and assumed != occupancy):
             trace = record(instrumented, launch, heaviest, resident, may_cut=may_cut)[0]
         walker, sources = Walker(sass, instrumented.sites), instrumented.sources
-        return Observed(trace, traffic, kernel, machine_code, walker, sources, occupancy, size, dependent)
+        name = kernel if len(kernel) <= _LONGEST_NAME else f"{kernel[:_LONGEST_NAME]}..."
+        return Observed(trace, traffic, name, machine_code, walker, sources, occupancy, size, dependent)
 
     try:
         return observe_with(instrument(ptx, kernel, sass, with_data=False))
@@ -165,10 +167,10 @@ class Estimate:
 
     def _replay(self) -> None:
         rates, resident, whole = self.rates, self.observed.occupancy.ctas, self.ctas_in_turn
-        busy_sms = self.busy_share * rates.sms
+        sharers = self.copies_in_grid / self.copies
         memory = Memory(
-            l2_per_byte=self.busy_share * self.hertz / rates.l2_bytes_per_second_per_sm,
-            dram_per_byte=busy_sms / self._dram_rate * self.dram_bytes / max(self._missed_bytes, 1),
+            l2_per_byte=sharers * self.hertz / (rates.l2_bytes_per_second_per_sm * rates.sms),
+            dram_per_byte=sharers / self._dram_rate * self.dram_bytes / max(self._missed_bytes, 1),
             dram_latency=rates.dram_seconds * self.hertz,
             misses=self.observed.traffic.misses,
             other_misses=self._other_misses,

@@ -86,7 +86,8 @@ def place_of(estimate: Estimate, line: int) -> str:
 
 
 def name_of_wait(what: str) -> str:
-    return re.sub(r"^the mbarrier at | in the shared memory of .*|\[\d+\]|(?<=byte )\d+ of ", "", what)
+    """The stages of a pipeline count as one."""
+    return "an mbarrier" if " at byte " in what else re.sub(r"^the mbarrier at | in the shared .*|\[\d+\]", "", what)
 
 
 def findings_of(estimate: Estimate) -> list[Finding]:

@@ -14,7 +14,7 @@ from ..lanes import Lanes
 from ..linker import link, rank
 from ..machine.threads import CTA, Warp
 from ..ptx.program import EXIT, Instruction, Label, Program, Run, Wait
-from .probes import PROBES, Probe
+from .probes import PROBES, WAITS, Probe, peek
 from .recorder import recorder_of
 from .sampling import Sampler, sampler_of
 from .sass import SassInstruction
@@ -54,7 +54,9 @@ def instrument(ptx: str, kernel: str | None, sass: Sequence[SassInstruction], *,
         d.identify()
         names.append(d.name)
         guards.append(frozenset([d.register(guard).slot] if guard else []))
-        if d.name in PROBES:
+        if d.name in WAITS and _is_a_peek(code, pc):
+            probes[pc] = peek(instruction, d)
+        elif d.name in PROBES:
             probes[pc] = PROBES[d.name](instruction, d, with_data)
         elif sampler := sampler_of(instruction, d, made[instruction.statement.line]):
             samplers[pc] = sampler
@@ -63,9 +65,10 @@ def instrument(ptx: str, kernel: str | None, sass: Sequence[SassInstruction], *,
         needs = {pc: each.needs | guards[pc] for pc, each in (probes | samplers).items()}
         needs |= {pc: guards[pc] for pc, name in enumerate(names) if name in STAND_INS}
         kept, needed = _needed(code, names, probes, set().union(*needs.values()))
-    markers = dict(_markers(code, probes, made))
+    markers = dict(_markers(code, names, probes, made))
 
-    result = Instrumented(program, [], [each.site for each in probes.values()] + list(markers.values()), {}, {}, with_data)
+    sites = [each.site for each in probes.values()] + [site for each in markers.values() for site in each]
+    result = Instrumented(program, [], sites, {}, {}, with_data)
     rewritten, moved = list[Instruction](), list[int]()
 
     def add(instruction: Instruction, name: str = "", recorder: Probe | Sampler | None = None) -> None:
@@ -105,6 +108,17 @@ def instrument(ptx: str, kernel: str | None, sass: Sequence[SassInstruction], *,
     return result
 
 
+def _is_a_peek(code: Sequence[Instruction], pc: int) -> bool:
+    """Whether the warp does something else before it branches on the outcome of this wait."""
+    outcome = set(code[pc].writes)
+    for following in itertools.islice(code, pc + 1, None):
+        if not following.is_pure:
+            return not (following.successor and following.reads & outcome)
+        if following.reads & outcome:
+            outcome |= following.writes
+    return True
+
+
 def _needed(
     code: Sequence[Instruction], names: Sequence[str], probes: dict[int, Probe], registers: set[int]
 ) -> tuple[set[int], set[int]]:
@@ -133,24 +147,29 @@ def _signals(instruction: Instruction) -> bool:
 
 
 def _markers(
-    code: Sequence[Instruction], probes: dict[int, Probe], made: dict[int, list[SassInstruction]]
-) -> Iterator[tuple[int, Site]]:
+    code: Sequence[Instruction], names: Sequence[str], probes: dict[int, Probe], made: dict[int, list[SassInstruction]]
+) -> Iterator[tuple[int, list[Site]]]:
     """For each basic block with no event of its own, an instruction by which to find it in the machine code."""
     starts = {0, len(code), *(pc + 1 for pc, each in enumerate(code) if each.successor)}
     starts |= {each.successor.pc for each in code if each.successor and each.successor is not EXIT}
-    for start, end in itertools.pairwise(sorted(starts)):
-        if any(pc in probes and code[pc].guard is None for pc in range(start, end)):
+    lines = [each.statement.line for each in code]
+    for block in itertools.starmap(range, itertools.pairwise(sorted(starts))):
+        ordered = [pc for pc in block if pc in probes or names[pc] == "wgmma.mma_async"]
+        for is_probe, group in itertools.groupby(ordered, probes.__contains__):
+            if not is_probe and (products := list(group)):
+                yield products[0], [Site(Kind.WGMMA, lines[pc]) for pc in products]
+        if any(code[pc].guard is None for pc in ordered):
             continue
-        present = [each for pc in range(start, end) if pc not in probes and made[(each := code[pc]).statement.line]]
-        certain = [each for each in present if any(s.has_effect for s in made[each.statement.line])]
-        is_loop = (label := code[end - 1].successor) is not None and label.pc == start
-        if certain or len(present) >= (1 if is_loop else _FEWEST_TO_BRANCH):
-            yield start, Site(Kind.MARKER, (certain or present)[len(certain or present) // 2].statement.line)
+        present = [pc for pc in block if pc not in ordered and made[lines[pc]]]
+        certain = [pc for pc in present if not code[pc].is_pure and any(each.has_effect for each in made[lines[pc]])]
+        is_loop = (label := code[block[-1]].successor) is not None and label.pc == block.start
+        if (certain or len(present) >= (1 if is_loop else _FEWEST_TO_BRANCH)) and block.start not in ordered:
+            yield block.start, [Site(Kind.MARKER, lines[(certain or present)[len(certain or present) // 2]])]
 
 
-def _marking(site: Site) -> Run:
-    event = Event(site)
-    return lambda warp, lanes: recorder_of(warp).trace_of(warp).events.append(event)
+def _marking(sites: list[Site]) -> Run:
+    events = [Event(site) for site in sites]
+    return lambda warp, lanes: recorder_of(warp).trace_of(warp).events.extend(events)
 
 
 def _counting_columns(instruction: Instruction, d: Decoder) -> Run:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .rates import Rates
 from .sampling import GLOBAL_LOADS, GLOBAL_STORES, SECTOR_BYTES, SHARED_ACCESSES
 from .sass import SassInstruction
-from .trace import Accesses, Event, Kind, Site, WarpTrace
+from .trace import Accesses, Event, Site, WarpTrace
 from .walking import START, Position, Walker
 
 SCHEDULERS = 4
@@ -92,7 +92,7 @@ def operations_of(warp: WarpTrace, walker: Walker, rates: Rates) -> list[Operati
         step = walker.step(position, site)
         path = [walker.code[position.last]._replace(waits=())] * is_pending
         path += [walker.code[index] for index in step.path]
-        if ends_in_event := site is not None and site.kind is not Kind.MARKER and step.is_found:
+        if ends_in_event := site is not None and not site.only_guides and step.is_found:
             path[-1] = path[-1]._replace(name="", opcode="")  # only its waits come before the event
         return _Leg(list(_schedule(path, warp.accesses, rates)), step.position, ends_in_event)
 
@@ -100,7 +100,7 @@ def operations_of(warp: WarpTrace, walker: Walker, rates: Rates) -> list[Operati
     for event in warp.events:
         leg = leg_from(leg.position, leg.is_pending, event.site)
         operations += leg.operations
-        if event.site.kind is not Kind.MARKER:
+        if not event.site.only_guides:
             operations.append(event)
     return operations + leg_from(leg.position, leg.is_pending, None).operations
 

@@ -10,7 +10,7 @@ from ..decode.decoding import Decoder
 from ..instructions.bulk import Transfer, completion, reducer_of
 from ..instructions.mbarrier import mbarrier_at
 from ..instructions.tma import copy_operands
-from ..lanes import Array, Lanes
+from ..lanes import Array, Lanes, uniform
 from ..machine.accesses import window_at
 from ..machine.memory import Span
 from ..machine.threads import Warp
@@ -20,8 +20,10 @@ from ..tensor_map import Tensor
 from .recorder import recorder_of
 from .trace import Copy, Event, Kind, Product, Site
 
+WAITS = ("mbarrier.try_wait", "mbarrier.test_wait")
 _ROW_BYTES = 128
 _NO_OFFSETS, _NO_ROWS = np.empty(0, np.int64), np.empty((0, 16), np.uint8)
+_FALSE = uniform(0, 1)
 _K_BYTES = 32  # of one tcgen05.mma
 _MIXERS = np.random.default_rng(0).integers(1, 1 << 62, 8)  # of a box's coordinates into one number
 
@@ -80,7 +82,7 @@ def _commit(instruction: Instruction, d: Decoder, with_data: bool) -> Probe:
     return _signalling(instruction, Kind.COMMIT, instruction.reads)
 
 
-@_probe("mbarrier.try_wait", "mbarrier.test_wait")
+@_probe(*WAITS)
 def _wait(instruction: Instruction, d: Decoder, with_data: bool) -> Probe:
     site, pointer = Site(Kind.WAIT, instruction.statement.line), d.pointer(d.space(), d.operands[1])
 
@@ -105,6 +107,30 @@ def _wait(instruction: Instruction, d: Decoder, with_data: bool) -> Probe:
 
         wait.then = finish_and_record
         return wait
+
+    return Probe(site, run, instruction.reads)
+
+
+class _Peeks(dict[Site, bytes]):
+    """What each of a warp's peeks asked last."""
+
+    def __init__(self, warp: Warp) -> None:
+        super().__init__()
+
+
+def peek(instruction: Instruction, d: Decoder) -> Probe:
+    """A look ahead at a barrier must not hold the warp. So it fails, as it may on a chip, unless it is repeated."""
+    site, waiting, _, _ = _wait(instruction, d, False)
+    write = d.destination("pred")
+
+    def run(warp: Warp, lanes: Lanes) -> Label | Wait | None:
+        peeks = warp.unit(_Peeks)
+        before, peeks[site] = peeks.get(site), b"".join([warp.registers[slot].tobytes() for slot in instruction.reads])
+        if before == peeks[site]:
+            return waiting(warp, lanes)
+        write(warp.registers, lanes, _FALSE)
+        recorder_of(warp).trace_of(warp).events.append(Event(site))
+        return None
 
     return Probe(site, run, instruction.reads)
 

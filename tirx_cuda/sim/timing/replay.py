@@ -20,7 +20,7 @@ _SHORTEST_WAIT = 16  # that is noted
 
 
 class Memory(NamedTuple):
-    """One SM's fair share of the chip, in cycles."""
+    """The cluster's fair share of the chip, in cycles."""
 
     l2_per_byte: float
     dram_per_byte: float
@@ -61,8 +61,9 @@ class Pipe:
 
 
 class SM:
-    def __init__(self) -> None:
-        self.tma, self.l1_fill, self.stores, self.l2, self.dram = (Pipe() for _ in range(5))
+    def __init__(self, l2: Pipe, dram: Pipe) -> None:
+        """A cluster's SMs pool their shares of the memory, since one may load for all."""
+        self.tma, self.l1_fill, self.stores, self.l2, self.dram = Pipe(), Pipe(), Pipe(), l2, dram
         self.tensor = [Pipe() for _ in range(SCHEDULERS)]  # for wgmma. tcgen05 takes all four, and uses the first.
         self.free = [0.0] * (Unit.MEMORY * SCHEDULERS + 1)
         self.busy = self.free.copy()
@@ -88,7 +89,8 @@ _Warp = Generator[float | None, None, None]  # it yields the time at which to go
 class Replay:
     def __init__(self, trace: Trace, operations: Sequence[Sequence[Operation]], rates: Rates, memory: Memory) -> None:
         self._trace, self._operations, self._rates, self._memory = trace, operations, rates, memory
-        self.sms = [SM() for _ in range(1 + max(warp.rank for warp in trace.warps))]
+        l2, dram = Pipe(), Pipe()
+        self.sms = [SM(l2, dram) for _ in range(1 + max(warp.rank for warp in trace.warps))]
         self.warps = [WarpTimes() for _ in trace.warps]  # of the first copy
         self.ends: list[float] = []  # of the copies, earliest first
         self._queue: list[tuple[float, int, _Warp]] = []
@@ -253,5 +255,5 @@ class Replay:
         return done + slow * misses.delayed * memory.dram_latency * (size > 0 or slow < 1)
 
     def _store(self, sm: SM, now: float, size: float) -> float:
-        l2_per_byte = self._memory.l2_per_byte / self._rates.l2_store_share
+        l2_per_byte = self._memory.l2_per_byte * len(self.sms) / self._rates.l2_store_share
         return sm.stores.reserve(now, size * max(1 / self._rates.store_rate, l2_per_byte))

@@ -17,12 +17,13 @@ from ..machine.threads import Warp, coordinates
 from ..ptx.program import EXIT, Instruction
 from ..ptx.syntax import Name
 from .instrumenting import Instrumented, NeedsDataError
+from .probes import WAITS
 from .slicing import backward_slice
 
 _ELEMENTWISE = frozenset(
     "add sub mul mad div rem min max abs neg and or xor not shl shr shf lop3 bfe setp selp mov cvt cvta mapa".split()
 )
-_ANSWERED = ("mbarrier.try_wait", "mbarrier.test_wait", "clusterlaunchcontrol.query_cancel")
+_ANSWERED = (*WAITS, "clusterlaunchcontrol.query_cancel")
 _BLOCKING = ("bar", "barrier", "mbarrier.arrive", "mbarrier.arrive_drop", "atom")
 # The budget counts the values computed. A step costs as much as this many besides, and a run for one CTA far more.
 _BUDGET, _STEP_COST, _ROW_COST = 2e9, 3000, 30000
@@ -93,7 +94,7 @@ class Survey:
         registers = self._registers
         if name in _ANSWERED:  # a wait succeeds, and no cluster takes another's work
             for slot in instruction.writes:
-                registers[slot] = np.full(WARP_SIZE, name.endswith("wait"), registers[slot].dtype)
+                registers[slot] = np.full(WARP_SIZE, name in WAITS, registers[slot].dtype)
         elif name not in _BLOCKING:
             self._run_by_rows(instruction, mask)
 

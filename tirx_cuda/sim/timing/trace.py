@@ -13,6 +13,7 @@ class Kind(Enum):
     """The value matches the opcodes that ptxas makes of such an instruction."""
 
     MARKER = r"."  # only tells which way the warp took through the code
+    WGMMA = r"\w*GMMA"  # and so does this: the machine code has all that its time depends on
     WAIT = r"SYNCS\.PHASECHK"
     SIGNAL = r"SYNCS\.(ARRIVE|CCTL)|STAS|REDAS|UGETNEXTWORKID"
     SIGNAL_AFTER_COPIES = r"ARRIVES"
@@ -30,6 +31,10 @@ class Site:
 
     kind: Kind
     line: int  # of the PTX
+
+    @property
+    def only_guides(self) -> bool:
+        return self.kind in (Kind.MARKER, Kind.WGMMA)
 
 
 class Copy(NamedTuple):

@@ -5,12 +5,14 @@ two events a warp took the shortest way that passes no other such instruction.
 """
 
 import re
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from .sass import SassInstruction
 from .trace import Kind, Site, WarpTrace
+
+_NEAR_LINES = 8
 
 
 class Position(NamedTuple):
@@ -35,26 +37,32 @@ class Walker:
         for index in range(1, len(code)):
             is_start = index in targets or code[index - 1].successors != (index,)
             self._block_starts.append(index if is_start else self._block_starts[-1])
-        by_line: dict[int, list[int]] = {}
-        for index, each in enumerate(code):
-            by_line.setdefault(each.line, []).append(index)
-        self._instances = {site: self._instances_of(site, by_line.get(site.line, [])) for site in sites}
-        owned = {index for site in sites if site.kind is not Kind.MARKER for index in self._instances[site]}
-        self._barriers = {index for index in owned if not code[index].is_guarded}
-        marked = {index for site in sites if site.kind is Kind.MARKER for index in self._instances[site]}
-        self._landmarks = {index for index in marked if code[index].has_effect and not code[index].is_guarded}
-        # The line table sometimes gives an instruction the line of its neighbour.
-        self._strays = {
-            kind: {index for index, each in enumerate(code) if re.match(kind.value, each.opcode)} - owned
+        self._of_kind = {
+            kind: {index for index, each in enumerate(code) if re.match(kind.value, each.opcode)}
             for kind in {site.kind for site in sites} - {Kind.MARKER}
         }
+        self._instances = {site: set[int]() for site in sites}
+        for kind, indices in self._of_kind.items():
+            alike = [site for site in sites if site.kind is kind]
+            for index in indices:
+                self._assign(index, alike)
+        self._barriers = {index for each in self._instances.values() for index in each if not code[index].is_guarded}
+        self._landmarks, by_line = set[int](), defaultdict(list)
+        for index, each in enumerate(code):
+            by_line[each.line].append(index)
+        for site in (site for site in sites if site.kind is Kind.MARKER):
+            made = [index for index in by_line[site.line] if not code[index].name.endswith("GMMA")]
+            made = [index for index in made if code[index].has_effect] or made
+            self._instances[site] = own = {index for index in made if code[index].name == code[made[-1]].name}
+            self._landmarks |= {index for index in own if code[index].has_effect and not code[index].is_guarded}
         self._exits = {index for index, each in enumerate(code) if each.name == "EXIT"}
 
-    def _instances_of(self, site: Site, made: list[int]) -> set[int]:
-        if site.kind is not Kind.MARKER:
-            return {index for index in made if re.match(site.kind.value, self.code[index].opcode)}
-        real = [index for index in made if self.code[index].has_effect] or made
-        return {index for index in real if self.code[index].name == self.code[real[-1]].name}
+    def _assign(self, index: int, sites: list[Site]) -> None:
+        """The line table sometimes gives an instruction the line of a neighbour."""
+        distances = [abs(site.line - self.code[index].line) for site in sites]
+        for site, distance in zip(sites, distances, strict=True):
+            if distance == min(distances) and (distance <= _NEAR_LINES or site.kind is Kind.WGMMA):
+                self._instances[site].add(index)
 
     def step(self, position: Position, site: Site | None) -> Step:
         """To the next event, or with None to the exit."""
@@ -73,7 +81,7 @@ class Walker:
 
     def _to_event(self, position: Position, site: Site | None) -> Step:
         own = self._instances[site] if site else self._exits
-        path = self._nearest(position.last, own) or (site and self._nearest(position.last, self._strays[site.kind]))
+        path = self._nearest(position.last, own) or (site and self._nearest(position.last, self._of_kind[site.kind]))
         if not path and own and site:
             # Lanes that diverged come back, or an unrolled loop is left in the middle of its body.
             target = min(own, key=lambda index: (index - position.last) % len(self.code))
