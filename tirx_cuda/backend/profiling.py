@@ -31,10 +31,10 @@ def observe_launch(
     shape, written_for = check_shape(program, grid, block, cluster, shared_bytes), parse_arch(program.target)
     local = parse_arch(chip.arch)
     if not (written_for.runs_on(local) or (not written_for.suffix and written_for.number <= local.number)):
-        raise TargetError(f"The PTX is for {program.target}, which an {chip.part.upper()} ({chip.arch}) cannot run.")
+        raise TargetError(f"The PTX is for {program.target}, which the {chip.part.upper()} ({chip.arch}) cannot run.")
     if (shared := program.sizes["shared"] + shared_bytes) > chip.shared_bytes:
         raise InvalidArgumentError(
-            f"{program.name} needs {shared} bytes of shared memory, but an {chip.part.upper()} has {chip.shared_bytes}."
+            f"{program.name} needs {shared} bytes of shared memory, but the {chip.part.upper()} has {chip.shared_bytes}."
         )
     machine_code, launch = _machine_code(ptx, chip.arch, program.name), Launch(shape, args, names, max_steps)
     return observe(ptx, program.name, machine_code, launch, rates_of(chip), dependent=dependent, warm=warm_l2)

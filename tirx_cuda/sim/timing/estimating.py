@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...errors import InvalidArgumentError
 from ..lanes import WARP_SIZE
 from ..machine.memory import SHARED_START
 from ..machine.tensor_memory import COLUMNS
@@ -52,22 +53,24 @@ def observe(
     sass, registers, _ = machine_code
 
     def observe_with(instrumented: Instrumented, may_cut: bool = True) -> Observed:
-        size, total = math.prod(launch.shape.cluster), math.prod(launch.shape.clusters)
-        occupancy = _occupancy(instrumented, launch, registers, 0, rates)
-        for cluster in dict.fromkeys((0, total // 2, total - 1)):  # until one has work
-            resident = occupancy.ctas * rates.resident_clusters(size)
-            trace, recorder = record(instrumented, launch, cluster, resident, may_cut=may_cut)
-            if trace.loaded_bytes:
-                break
-        assumed, occupancy = occupancy, _occupancy(instrumented, launch, registers, trace.tensor_columns, rates)
-        resident, capacity = occupancy.ctas * rates.resident_clusters(size), rates.l2_bytes * rates.l2_capacity_share
-        traffic = traffic_of(instrumented, trace, recorder, resident, capacity, warm=warm)
+        size, capacity = math.prod(launch.shape.cluster), rates.l2_bytes * rates.l2_capacity_share
+
+        def follow(cluster: int, occupancy: Occupancy) -> tuple[Trace, Traffic, Occupancy]:
+            places = rates.resident_clusters(size)
+            trace, recorder = record(instrumented, launch, cluster, occupancy.ctas * places, may_cut=may_cut)
+            occupancy = _occupancy(instrumented, launch, registers, trace.tensor_columns, rates)
+            resident = occupancy.ctas * places
+            return trace, traffic_of(instrumented, trace, recorder, resident, capacity, warm=warm), occupancy
+
+        assumed = _occupancy(instrumented, launch, registers, 0, rates)
+        trace, traffic, occupancy = follow(0, assumed)
+        if len(trace.clusters) > 1:
+            if occupancy != assumed:  # so it took the work of the wrong clusters
+                trace, traffic, _ = follow(0, occupancy)
+        elif traffic.work.max() > _HEAVIER * traffic.work[0]:
+            trace, traffic, occupancy = follow(int(traffic.work.argmax()), occupancy)
         if trace.is_cut and not (traffic.is_known and trace.loaded_bytes):
             return observe_with(instrumented, may_cut=False)
-        takes_work = len(trace.clusters) > 1
-        heaviest = cluster if takes_work else int(traffic.work.argmax())
-        if traffic.work[heaviest] > _HEAVIER * traffic.work[cluster] or (takes_work and assumed != occupancy):
-            trace = record(instrumented, launch, heaviest, resident, may_cut=may_cut)[0]
         walker, sources = Walker(sass, instrumented.sites), instrumented.sources
         name = kernel if len(kernel) <= _LONGEST_NAME else f"{kernel[:_LONGEST_NAME]}..."
         return Observed(trace, traffic, name, machine_code, walker, sources, occupancy, size, dependent)
@@ -89,6 +92,10 @@ def _occupancy(kernel: Instrumented, launch: Launch, registers: int, tensor_colu
         "the count of CTAs": _MOST_RESIDENT_CTAS,
     }
     limit = min(limits, key=limits.__getitem__)
+    if not limits[limit]:
+        raise InvalidArgumentError(
+            f"No SM can hold a CTA of {warps * WARP_SIZE} threads with {registers} registers each. Launch fewer threads."
+        )
     return Occupancy(limits[limit], limit)
 
 
@@ -130,7 +137,12 @@ class Estimate:
 
     @property
     def launch_seconds(self) -> float:
-        return self.rates.pdl_launch_seconds if self.observed.dependent else self.rates.launch_seconds
+        """A dependent launch runs its prologue beside the same kernel before it, if the SMs have room for both."""
+        if not self.observed.dependent:
+            return self.rates.launch_seconds
+        prologue = min(warp.prologue for warp in self.replay.warps)
+        is_hidden = self.observed.occupancy.ctas > self.ctas_in_turn and prologue < math.inf
+        return max(0, self.rates.pdl_launch_seconds - (prologue / self.hertz if is_hidden else 0))
 
     @property
     def seconds(self) -> float:

@@ -77,8 +77,12 @@ def instrument(ptx: str, kernel: str | None, sass: Sequence[SassInstruction], *,
         rewritten.append(instruction)
         result.names.append(name)
 
-    if not with_data:
-        add(Instruction(code[0].statement, None, lambda warp, lanes: warp.cta.unit(_fill_shared)))
+    def begin(warp: Warp, lanes: Lanes) -> None:
+        recorder_of(warp).trace_of(warp)
+        if not with_data:
+            warp.cta.unit(_fill_shared)
+
+    add(Instruction(code[0].statement, None, begin))
     for pc, (instruction, name) in enumerate(zip(code, names, strict=True)):
         moved.append(len(rewritten))
         statement, source = instruction.statement, instruction.source

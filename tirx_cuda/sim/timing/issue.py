@@ -75,7 +75,11 @@ class GroupWait(NamedTuple):
     line: int
 
 
-Operation = Run | GlobalAccess | Wgmma | GroupCommit | GroupWait | Event
+class GridWait(NamedTuple):
+    """`griddepcontrol.wait`."""
+
+
+Operation = GridWait | Run | GlobalAccess | Wgmma | GroupCommit | GroupWait | Event
 
 
 class _Leg(NamedTuple):
@@ -132,6 +136,8 @@ def _special(instruction: SassInstruction, sums: Accesses | None, rates: Rates) 
         return GroupWait(None, int(instruction.operands.split()[-1], 16), instruction.line)
     if found := name == "DEPBAR" and re.match(r"SB(\d), (\w+)", instruction.operands):
         return GroupWait(int(found[1]), int(found[2], 16), instruction.line)
+    if name == "ACQBULK":
+        return GridWait()
     if name in ("LDGDEPBAR", "UTMACMDFLUSH"):
         board = instruction.result_scoreboard if name == "LDGDEPBAR" else instruction.operand_scoreboard
         return GroupCommit(board or 0, name == "UTMACMDFLUSH")

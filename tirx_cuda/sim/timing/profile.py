@@ -55,7 +55,7 @@ def _report(estimate: Estimate) -> Iterator[str]:
         "traffic": f"{estimate.l2_bytes / 1e6:.4g} MB loaded from the L2, {estimate.stored_bytes / 1e6:.4g} MB stored, "
         f"{estimate.dram_bytes / 1e6:.4g} MB through DRAM",
     }
-    yield f"Estimate for {observed.name} on an {rates.part.upper()}, from a model and not measured"
+    yield f"Estimate for {observed.name} on the {rates.part.upper()}, from a model and not measured"
     yield from (f"  {label:<10}{text}" for label, text in rows.items())
     if observed.trace.used_data:
         yield f"  {'note':<10}the data steers this kernel, so the estimate holds for these arrays only"

@@ -2,12 +2,13 @@
 
 import heapq
 import itertools
+import math
 from collections import defaultdict, deque
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .issue import SCHEDULERS, SHARED_RATE, GlobalAccess, GroupCommit, GroupWait, Operation, Run, Unit, Wgmma
+from .issue import SCHEDULERS, SHARED_RATE, GlobalAccess, GridWait, GroupCommit, GroupWait, Operation, Run, Unit, Wgmma
 from .rates import Rates
 from .sampling import GLOBAL_STORES
 from .sass import SCOREBOARDS
@@ -39,6 +40,7 @@ class Waiting(NamedTuple):
 @dataclass
 class WarpTimes:
     end: float = 0
+    prologue: float = math.inf  # when it came to `griddepcontrol.wait`
     waits: list[Waiting] = field(default_factory=list)
 
 
@@ -200,6 +202,8 @@ class Replay:
                 groups[op.scoreboard].append(stored if op.of_bulk_copies else copied)
                 if not op.of_bulk_copies:  # ptxas waits for all groups with the scoreboard alone
                     boards[op.scoreboard], board_lines[op.scoreboard] = max(boards[op.scoreboard], copied), 0
+            elif type(op) is GridWait:
+                times.prologue = now
             elif type(op) is GroupWait and len(group := groups[op.scoreboard]) > op.pending:
                 what = "the tensor cores" if op.scoreboard is None else "its copies"
                 now = wait(group[-1 - op.pending], op.line, what)

@@ -5,7 +5,6 @@ A register here has a row of 32 lanes for each CTA, or one row for all. Barriers
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -146,14 +145,3 @@ def _place(warp: Warp, index: int) -> Any:
         cluster=SimpleNamespace(id=cluster_id),
     )  # fmt: skip
     return SimpleNamespace(machine=warp.machine, index=warp.index, cta=cta)
-
-
-def loading_warps(traces: Sequence[tuple[Warp, dict[int, int]]], most: int) -> list[tuple[Warp, set[int]]]:
-    """A few warps, and the lines to follow in each, that between them cover most of the bytes loaded."""
-    chosen, covered = list[tuple[Warp, set[int]]](), set[int]()
-    for _ in range(most):
-        warp, loaded = max(traces, key=lambda each: sum(each[1][line] for line in each[1].keys() - covered))
-        if lines := loaded.keys() - covered:
-            chosen.append((warp, lines))
-            covered |= lines
-    return chosen

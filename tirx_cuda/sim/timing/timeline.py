@@ -44,7 +44,7 @@ def save(estimates: Sequence[Estimate], path: Path) -> None:
 
 def _title(estimate: Estimate) -> str:
     chip = estimate.rates.part.upper()
-    return f"Estimate: {estimate.observed.name} on an {chip}, {estimate.seconds * 1e6:.1f} us"
+    return f"Estimate: {estimate.observed.name} on the {chip}, {estimate.seconds * 1e6:.1f} us"
 
 
 def _tracks(estimate: Estimate, warps: dict[str, int], rank: int, most: int) -> Tracks:

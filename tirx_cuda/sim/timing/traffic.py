@@ -1,6 +1,7 @@
 """The whole grid's loads: how much each cluster moves, and how much of that the L2 holds already."""
 
 import math
+import statistics
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from ..lanes import Array
 from .instrumenting import Instrumented
 from .recorder import Recorder
-from .survey import Read, Survey, loading_warps
+from .survey import Read, Survey
 from .trace import Trace
 
 _MOST_CTAS, _MOST_WARPS = 4096, 3  # that are surveyed
@@ -42,32 +43,48 @@ def traffic_of(
     loaded = sum((warp.loaded for warp in trace.warps), Counter[int]())
     even = np.full(clusters, trace.loaded_bytes / len(trace.clusters))
     surveyed = min(clusters, max(_MOST_CTAS // size, trace.clusters[0] + 1))
-    timed_reads, is_complete = list[tuple[float, Read]](), True
-    bytes_per_read = dict[int, float]()
-    candidates = [(warp, dict(+each.loaded)) for warp, each in recorder.warps.items()]
-    for warp, lines in loading_warps(candidates, _MOST_WARPS) if loaded else ():
-        survey = Survey(kernel, warp, surveyed * size)
-        is_complete &= survey.run()
-        # A read stands for all that the cluster loads at that line, shared among the reads of these warps.
-        counts = sum((each.reads for each in trace.warps if each.index == warp.index), Counter[int]())
-        bytes_per_read |= {line: loaded[line] / counts[line] for line in lines}
-        timed_reads += [(at / len(survey.reads), read) for at, read in enumerate(survey.reads) if read.line in lines]
-    reads = [read for _, read in sorted(timed_reads, key=lambda each: each[0])]
+    reads, bytes_per_read, is_complete = _survey(kernel, trace, recorder, surveyed * size, loaded)
     if not reads:
-        return Traffic(even, {}, 1, not loaded)
+        return Traffic(even, {}, 1, is_complete and not loaded)
 
-    keys, lines = np.array([read.keys for read in reads]), np.array([read.line for read in reads])
-    sizes = np.array([bytes_per_read[read.line] for read in reads])
-    work = (sizes @ (keys != 0)).reshape(surveyed, size).sum(axis=1)
+    # The traced cluster tells nothing of the lines that it did not run.
+    typical = statistics.fmean(bytes_per_read.values() or [1])
+    keys, sizes = np.array([read.keys for read in reads]), [bytes_per_read.get(read.line, typical) for read in reads]
+    work = (np.array(sizes) @ (keys != 0)).reshape(surveyed, size).sum(axis=1)
     work = np.concatenate([work, np.full(clusters - surveyed, work.mean())])
+    if not bytes_per_read:
+        return Traffic(work, {}, 1, is_complete)
     _, first = np.unique(keys, return_index=True)
-    distinct = sizes[first // keys.shape[1]][keys.flat[first] != 0].sum() / max(work[:surveyed].sum(), 1)
-    misses = _misses(keys, lines.tolist(), sizes.tolist(), resident * size, capacity, warm)
+    distinct = np.take(sizes, first // keys.shape[1])[keys.flat[first] != 0].sum() / max(work[:surveyed].sum(), 1)
+    misses = _misses(keys, [read.line for read in reads], sizes, resident * size, capacity, warm)
     # The survey cannot follow a tile's index through shared memory. It then disagrees with the trace.
-    share = work[trace.clusters].sum() / sum(loaded[line] for line in bytes_per_read)
+    covered = sum(loaded[line] for line in bytes_per_read)
+    share = work[trace.clusters].sum() / covered
     is_known = bool(is_complete and share > _AGREEMENT and (trace.is_cut or share < 1 / _AGREEMENT))
-    whole = trace.loaded_bytes / sum(loaded[line] for line in bytes_per_read)
-    return Traffic(work * whole if is_known else even, misses, float(distinct), is_known)
+    return Traffic(work * trace.loaded_bytes / covered if is_known else even, misses, float(distinct), is_known)
+
+
+def _survey(
+    kernel: Instrumented, trace: Trace, recorder: Recorder, ctas: int, loaded: Counter[int]
+) -> tuple[list[Read], dict[int, float], bool]:
+    """The reads of a few warps in order, the bytes that a read stands for by line, and whether those are all reads."""
+    timed, bytes_per_read, is_complete = list[tuple[float, Read]](), dict[int, float](), True
+    warps = {warp: each for warp, each in recorder.warps.items() if loaded or warp.cta.rank == 0}
+    ran = {line for each in trace.warps for line in +each.reads}
+    for _ in range(_MOST_WARPS if loaded else len(warps) * bool(kernel.loads)):
+        lines = {warp: (+each.loaded).keys() - bytes_per_read.keys() for warp, each in warps.items()}
+        warp = max(warps, key=lambda warp: sum(warps[warp].loaded[line] for line in lines[warp]))
+        if timed and not lines[warp]:
+            break
+        survey = Survey(kernel, warp, ctas)
+        is_complete &= survey.run()
+        counts = sum((each.reads for each in trace.warps if each.index == warp.index), Counter[int]())
+        bytes_per_read |= {line: loaded[line] / counts[line] for line in lines[warp]}
+        own = [read for read in survey.reads if read.line in lines[warp] or (read.line not in ran and not timed)]
+        timed += [(at / len(own), read) for at, read in enumerate(own) if read.keys.any()]
+        if len(warps) > 1:
+            del warps[warp]
+    return [read for _, read in sorted(timed, key=lambda each: each[0])], bytes_per_read, is_complete
 
 
 def _misses(
