@@ -28,8 +28,7 @@ from rich.console import Console
 from rich.table import Table
 
 from tirx_cuda.backend.chips import PARTS
-from tirx_cuda.backend.profiling import observe_launch
-from tirx_cuda.backend.rates import rates_of
+from tirx_cuda.backend.profiling import observe_launch, profiler_rates
 from tirx_cuda.errors import Error
 from tirx_cuda.sim.timing.estimating import Estimate, Observed
 
@@ -48,7 +47,7 @@ def observed(record: Record, folder: Path) -> Observed:
 
 
 def estimate(record: Record, seen: Observed, changes: dict[str, float]) -> Estimate:
-    rates = rates_of(PARTS[record["part"]])._replace(**changes)
+    rates = profiler_rates(PARTS[record["part"]])._replace(**changes)
     if hertz := record.get("locked_hertz"):
         rates = rates._replace(hertz=hertz)
     return Estimate(seen, rates)
@@ -61,7 +60,7 @@ def fit(cases: list[tuple[Record, Observed]], changes: dict[str, float], names: 
         ratios = (estimate(record, seen, values).seconds * 1e6 / record["measured_us"] for record, seen in cases)
         return statistics.fmean(abs(math.log(ratio)) for ratio in ratios)
 
-    best = {name: getattr(rates_of(PARTS[cases[0][0]["part"]]), name) for name in names} | changes
+    best = {name: getattr(profiler_rates(PARTS[cases[0][0]["part"]]), name) for name in names} | changes
     least = error(best)
     for step, name in itertools.product(_FIT_STEPS, names):
         for factor in (step, 1 / step):

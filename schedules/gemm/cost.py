@@ -1,27 +1,57 @@
-"""What the estimates of all GEMM templates share. It rests on published peaks and rules of thumb, and is not fitted."""
+"""What the estimates of all GEMM templates share. cost.csv has the constants, which are fitted to the profiler."""
 
 import functools
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 import tvm
 
 from ...backend.chips import Chip, resident_clusters
-from ...backend.constants import HERTZ, constants_of
+from ...backend.rates import rates_of, read_constants
 from ...nvgpu.statements import ceil_div
 from ..core.problem import USUAL_EXTENT
 from ..elementwise.expressions import name_of, nodes_of
 from .fused_epilogue import epilogue_operands
 from .problem import Gemm
 
-# In bytes for each cycle of an SM.
-SHARED_RATE = 128
-L2_RATE_ALONE = 56  # while the other SMs load nothing
-_STREAM_RATE = 20  # from DRAM
-# In cycles.
-CLUSTER_START = 300
-STAGE_BARRIERS = 24
+SHARED_RATE = 128  # bytes in a cycle of an SM
+_L2_BUS = 64  # the same, for which the rates give the L2's power
 _INSTRUCTIONS = {"erf": 14, "tanh": 14, "exp": 5, "sigmoid": 9, "log": 20, "pow": 60, "sqrt": 8, "rsqrt": 4}
+
+
+class Constants(NamedTuple):
+    """Times are in cycles of an SM."""
+
+    sharpness: float  # of `overlapped`
+    l2_efficiency: float  # of the profiler's rates
+    dram_efficiency: float
+    start: float  # until the first MMA
+    cluster_start: float
+    hidden_start: float  # what PDL saves, if the CTA can start beside the previous kernel's
+    restart: float  # from the exit of a CTA until the next one's first MMA
+    round_trip: float  # from the release of a stage until it is full again
+    stage_barriers: float  # that no MMA hides
+    least_step: float  # the instructions of the producer's or the consumer's loop
+    tma_row: float
+    scale_tile: float  # its copy to TMEM
+    promotion: float  # the wait for a wgmma, and then for each column of a block its scaling
+    promoted_column: float
+    decode: float  # for each element of K in a block of weights
+    epilogue: float  # of a tile, whatever its size
+    epilogue_load: float  # the latency of its inputs
+    instruction: float  # for each output, by one warpgroup
+    stored_byte: float
+    lone_epilogue: float  # how much faster two warpgroups are than one
+    exchange: float  # of split-K's partial sums
+    exchanged_output: float
+    written_sum: float
+    launch_control: float  # for each tile. No estimate can know what CLC gains beside other work.
+
+
+@functools.cache
+def constants_of(chip: Chip) -> tuple[Constants, dict[str, float]]:
+    return Constants(**read_constants(Path(__file__).with_suffix(".csv"), chip)), rates_of(chip)
 
 
 class Sizes(NamedTuple):
@@ -37,42 +67,72 @@ def sizes_of(problem: Gemm) -> Sizes:
     """What is given at the call is taken to be large."""
     batch = (problem.batch or 8) if problem.batched else 1
     m, n, k = (USUAL_EXTENT if extent is None else max(1, extent) for extent in (problem.m, problem.n, problem.k))
-    if problem.grouping:
-        # Real groups are uneven, and end inside a tile. Masked ones are seldom full.
-        m = (ceil_div(m, batch) if problem.grouping == "contiguous" else ceil_div(m, 2)) * 9 // 8 + 1
+    if problem.grouping:  # masked groups are half full
+        m = ceil_div(m, batch if problem.grouping == "contiguous" else 2)
     return Sizes(batch, m, n, k)
 
 
-def overlapped(*cycles: float) -> float:
-    """Work that overlaps takes a little longer than its longest part, and more so when another is as long."""
-    return float(sum(each**6 for each in cycles) ** (1 / 6))
+class Effort(NamedTuple):
+    """What a kernel asks of the chip."""
+
+    cycles: float  # of the busiest SM, if memory were no limit
+    ending: float  # its cycles after the last load has come
+    outputs: float  # that it computes, with the padding of its tiles
+    loaded_bytes: float  # from the L2
 
 
 class Model:
-    """The rates and sizes of one problem on one chip. Times are in cycles."""
+    """The rates and sizes of one problem on one chip."""
 
     def __init__(self, problem: Gemm, chip: Chip) -> None:
         self.problem, self.chip, self.sizes = problem, chip, sizes_of(problem)
+        self.constants, self.rates = constants_of(chip)
         self.products = len(problem.weights)
-        self.multiplies_per_cycle = chip.flops_per_second / problem.a.size / chip.sms / HERTZ
-        self.constants = constants_of(chip)
-        self.dram_rate = self.constants.dram_rate
+        flops = chip.tensor_flops_per_cycle(self.rates["hertz"])
+        self.multiplies_per_cycle = flops / problem.a.size
         extents = dict(zip("bmnk", self.sizes, strict=True))
-        self.dram_cycles = sum(math.prod(each.shape(extents)) * each.size for each in problem.operands) / self.dram_rate
+        moved = sum(math.prod(each.shape(extents)) * each.size for each in problem.operands)
         if problem.grouping == "contiguous":
-            self.dram_cycles += (
-                (self.sizes.batch - 1) * self.sizes.m * (self.sizes.k + self.sizes.n) * 2 / self.dram_rate
-            )
+            moved += (self.sizes.batch - 1) * self.sizes.m * (self.sizes.k + self.sizes.n) * 2
+        self._dram_seconds = moved / (chip.memory_bytes_per_second * self.rates["dram_efficiency"])
+        self._l2_rate = self.rates["l2_bytes_per_second_per_sm"] * chip.sms
 
     def tiles(self, tile_m: int, tile_n: int) -> int:
-        return int(self.sizes.batch * ceil_div(self.sizes.m, tile_m) * ceil_div(self.sizes.n, tile_n))
+        """Real groups are uneven, so on average half a tile of each is padding."""
+        m, across = self.sizes.m, self.sizes.batch * ceil_div(self.sizes.n, tile_n)
+        return int(round(max(1, m / tile_m + 0.5) * across) if self.problem.grouping else ceil_div(m, tile_m) * across)
 
-    def l2_rate(self, busy_sms: int) -> float:
-        return min(L2_RATE_ALONE, self.constants.l2_rate * self.chip.sms / busy_sms)
+    def loaded_bytes(self, tile_m: int, tile_n: int) -> float:
+        """For all tiles of this size, each of which loads its rows and columns once. Padding is not loaded."""
+        a, b, (batch, m, n, k) = self.problem.a.as_loaded, self.problem.b.as_loaded, self.sizes
+        a_bytes, b_bytes = (each.size * each.per_block / each.block("k") for each in (a, b))
+        across = ceil_div(n, tile_n)
+        down = self.tiles(tile_m, tile_n) / across
+        return float(k * (batch * m * a_bytes * across + n * self.products * b_bytes * down))
 
-    def with_dram(self, busy: float, busy_sms: int) -> float:
-        """Few SMs cannot keep enough loads in flight to fill the memory bus."""
-        return overlapped(busy, self.dram_cycles * max(1, self.dram_rate / (_STREAM_RATE * busy_sms)))
+    def overlapped(self, *times: float) -> float:
+        """Work that overlaps takes a little longer than its longest part, and more so when another is as long."""
+        longest, power = max(times), self.constants.sharpness
+        return float(longest * sum((each / longest) ** power for each in times) ** (1 / power))
+
+    def seconds(self, effort: Effort) -> float:
+        """The clock falls until the work's power fits the cap, as in the profiler."""
+        rates, constants, sms = self.rates, self.constants, self.chip.sms
+        busy = constants.start + effort.cycles
+        l2 = effort.loaded_bytes / self._l2_rate / constants.l2_efficiency
+        dram = self._dram_seconds / constants.dram_efficiency
+        products = effort.outputs * self.products * self.sizes.k / self.multiplies_per_cycle
+        energy = (products + rates["l2_power"] * effort.loaded_bytes / _L2_BUS) / sms
+        cycles = max(busy, max(l2, dram) * rates["capped_hertz"]) + effort.ending + rates["launch_seconds"] * rates["hertz"]
+        load = energy / cycles + rates["dram_power"] * dram * rates["capped_hertz"] / cycles
+        hertz = min(rates["hertz"], rates["capped_hertz"] * load ** (-1 / rates["power_exponent"]))
+        return float(rates["launch_seconds"] + self.overlapped(busy / hertz, l2, dram) + effort.ending / hertz)
+
+    def step_cycles(self, units: tuple[float, ...], stage_bytes: int, stages: float, together: int = 1) -> float:
+        """A step of the mainloop, from the cycles of its `units`, while `together` CTAs share the SM."""
+        constants, tma = self.constants, self.constants.tma_row * stage_bytes / SHARED_RATE
+        latency = (constants.round_trip + tma + max(units)) / max(stages, 1)
+        return self.overlapped(*units, tma, constants.least_step / together, latency / together)
 
     @functools.cached_property
     def instructions_per_output(self) -> float:
@@ -86,13 +146,14 @@ class Model:
         return sum(weights) + (12 / problem.vector(problem.out) if by_threads else 0)
 
     @functools.cached_property
-    def _epilogue_costs(self) -> tuple[float, float]:
-        latency = self.constants.load_latency / 2 if epilogue_operands(self.problem) else 0
-        return latency, self.instructions_per_output / 128 + self.problem.out.size / L2_RATE_ALONE
+    def _has_inputs(self) -> bool:
+        return bool(epilogue_operands(self.problem))
 
-    def epilogue_cycles(self, outputs: int) -> float:
-        latency, each = self._epilogue_costs
-        return latency + outputs * each
+    def epilogue_cycles(self, outputs: int, warpgroups: int = 1) -> float:
+        constants = self.constants
+        issue = constants.instruction * self.instructions_per_output / (constants.lone_epilogue if warpgroups > 1 else 1)
+        latency = constants.epilogue + constants.epilogue_load * self._has_inputs
+        return latency + outputs * self.overlapped(issue, constants.stored_byte * self.problem.out.size)
 
     def usable_sms(self, cluster: int) -> int:
         return int(max(1, resident_clusters(self.chip.sms, cluster) * cluster))

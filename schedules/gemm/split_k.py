@@ -5,6 +5,7 @@ takes one launch and no workspace, and gives the same bits on every run.
 """
 
 import itertools
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -14,7 +15,7 @@ from ...backend.chips import Chip
 from ...nvgpu import Cta
 from ...nvgpu.statements import ceil_div
 from ..core.template import Config, OutOfScope
-from .cost import CLUSTER_START, SHARED_RATE, Model
+from .cost import Effort, Model
 from .partial_sums import PartialSums, partial_bytes
 from .problem import Gemm
 from .stages import Stages, default_depth, stage_bytes
@@ -23,9 +24,6 @@ from .tile_schedulers import SplitKScheduler, TileScheduler
 
 _BAND = 8
 _SPLITS, _MOST_STAGES = (1, 2, 3, 4, 8), 12
-# In cycles.
-_EXCHANGE = 900  # of partial sums
-_HIDDEN_START = 1200  # what PDL saves, if the CTA can start beside the previous kernel's
 
 
 class SplitKConfig(Config, Protocol):
@@ -84,19 +82,16 @@ class SplitKTemplate(GemmTemplate[SplitKConfigT]):
                 yield replace(config, stages=stages, split_k=split_k)
 
     @staticmethod
-    def split_cycles(
-        model: Model, config: SplitKConfigT, resident: int, step: Callable[[int, int], float], restart: float
-    ) -> float:
-        """`resident` CTAs fit an SM, and a later one needs `restart` cycles to get going.
-
-        `step(busy_sms, together)` is a step of the mainloop, while `together` CTAs share each SM.
-        """
-        ctas, sms = model.tiles(config.tile_m, config.tile_n) * config.split_k, model.usable_sms(config.split_k)
-        each_sm, depth = ceil_div(ctas, sms), config.tile_k or default_depth(model.problem)
-        together, steps = min(each_sm, resident), ceil_div(model.sizes.k, depth * config.split_k)
+    def split_effort(model: Model, config: SplitKConfigT, resident: int, step: Callable[[int], float]) -> Effort:
+        """`resident` CTAs fit an SM. `step(together)` is a step of the mainloop, while so many share each."""
+        constants, tile, tiles = model.constants, config.tile_m * config.tile_n, model.tiles(config.tile_m, config.tile_n)
+        each_sm = ceil_div(tiles * config.split_k, model.usable_sms(config.split_k))
+        together = min(each_sm, resident)
+        steps = ceil_div(model.sizes.k, (config.tile_k or default_depth(model.problem)) * config.split_k)
         outputs = min(config.tile_m, model.sizes.m) * config.tile_n
-        moving = _EXCHANGE + model.products * (config.tile_m * config.tile_n * 4 / SHARED_RATE + outputs * 4 / 16)
-        ending = moving + (model.epilogue_cycles(outputs // config.split_k) + 2 * CLUSTER_START * (config.split_k > 1))
-        busy = each_sm * step(min(ctas, sms), together) * steps + (ceil_div(each_sm, together) - 1) * (ending + restart)
-        is_hidden = config.dependent_launch and resident > each_sm
-        return model.with_dram(busy, min(ctas, sms)) + ending - _HIDDEN_START * is_hidden
+        own = outputs * (constants.exchanged_output * model.products + constants.instruction * model.instructions_per_output)
+        ending = constants.exchange + constants.written_sum * model.products * tile + own / math.sqrt(config.split_k)
+        ending += 2 * constants.cluster_start * (config.split_k > 1)
+        cycles = each_sm * step(together) * steps + (ceil_div(each_sm, together) - 1) * (ending + constants.restart)
+        ending -= constants.hidden_start * (config.dependent_launch and resident > each_sm)
+        return Effort(cycles, ending, tiles * tile, model.loaded_bytes(config.tile_m, config.tile_n))

@@ -3,10 +3,9 @@
 import math
 
 from ...backend.chips import Chip
-from ...backend.constants import HERTZ
 from ...nvgpu import Cta
 from ..core.template import ConfigT, Template
-from .cost import Model, model_of
+from .cost import Effort, Model, model_of
 from .fused_epilogue import FusedEpilogue
 from .loaders import TmaLoader
 from .problem import Gemm
@@ -29,8 +28,8 @@ class GemmTemplate(Template[Gemm, ConfigT]):
 
     def estimate(self, problem: Gemm, config: ConfigT, chip: Chip) -> float:
         model = model_of(problem, chip)
-        return (model.constants.launch + self.cycles(model, config)) / HERTZ
+        effort = self.effort(model, config)
+        return math.inf if effort is None else model.seconds(effort)
 
-    def cycles(self, model: Model, config: ConfigT) -> float:
-        """The estimate, without the launch."""
-        return math.inf
+    def effort(self, model: Model, config: ConfigT) -> Effort | None:
+        return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...backend.chips import Chip
-from ...backend.constants import HERTZ, constants_of
+from ...backend.rates import rates_of
 from ...backend.targets import CHIPS
 from ...nvgpu import Cta
 from ...nvgpu.addresses import offset_address
@@ -91,9 +91,10 @@ class ConversionTemplate(Template[Conversion, QuantizeConfig]):
 
     def estimate(self, problem: Conversion, config: QuantizeConfig, chip: Chip) -> float:
         """DRAM limits it, whatever the config."""
-        extents, constants = problem.sample().extents, constants_of(chip)
+        extents, rates = problem.sample().extents, rates_of(chip)
         moved = sum(math.prod(each.shape(extents)) * each.size for each in problem.operands)
-        return float(constants.launch + constants.load_latency + moved / constants.dram_rate) / HERTZ
+        dram_rate = rates["dram_efficiency"] * chip.memory_bytes_per_second
+        return float(rates["launch_seconds"] + 2 * rates["dram_seconds"] + moved / dram_rate)
 
 
 QUANTIZE = ConversionTemplate(Quantize, QuantizeConfig, quantize_block)

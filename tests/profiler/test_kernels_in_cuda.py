@@ -7,7 +7,7 @@ import pytest
 from support.simulation import cuda_to_ptx
 
 from tirx_cuda import InvalidArgumentError, sim
-from tirx_cuda.backend import constants
+from tirx_cuda.backend import rates
 from tirx_cuda.errors import TargetError
 from tirx_cuda.sim.timing.sampling import bank_passes
 
@@ -150,7 +150,7 @@ def test_what_selftest_measured_replaces_the_constants(tmp_path, monkeypatch):
     before = read(264, 16, 264).seconds
     values = f'{{"dram_tma_bytes_per_second": 1e12, "launch_seconds": 5e-6}}'
     (measured := tmp_path / "constants.jsonl").write_text(f'{{"part": "h100", "sms": 132, "values": {values}}}\n')
-    monkeypatch.setattr(constants, "_MEASURED", measured)
+    monkeypatch.setattr(rates, "_MEASURED", measured)
     assert before < read(264, 16, 264).seconds == pytest.approx(5e-6 + 264 * 16 * 8192 / 1e12, rel=0.05)
 
 

@@ -13,7 +13,7 @@ import tirx_cuda
 from tirx_cuda import Gemm, InvalidArgumentError
 from tirx_cuda.backend import targets
 from tirx_cuda.backend.chips import PARTS
-from tirx_cuda.backend.rates import rates_of
+from tirx_cuda.backend.profiling import profiler_rates
 from tirx_cuda.schedules import BlackwellConfig, HopperConfig, PortableConfig, Quantize, SplitConfig
 from tirx_cuda.sim.timing import recorder
 
@@ -104,7 +104,7 @@ def test_the_timeline(tmp_path):
 
 @pytest.mark.parametrize("chip", PARTS.values(), ids=PARTS)
 def test_every_part_has_all_constants_and_can_reach_its_peak(chip):
-    rates = rates_of(chip)
+    rates = profiler_rates(chip)
     assert 0.75 < rates.tensor_flops_per_cycle * rates.sms * rates.hertz / chip.flops_per_second < 1.35
 
 

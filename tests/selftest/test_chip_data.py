@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import tirx_cuda
-from tirx_cuda.backend import constants
+from tirx_cuda.backend import rates
 from tirx_cuda.backend.targets import CHIPS
 from tirx_cuda.schedules.core.registry import estimate
 from tirx_cuda.schedules.gemm import cost
@@ -32,8 +32,8 @@ def test_measured_constants_reach_the_cost_model_of_that_part_alone(tmp_path, mo
     problem, config = tirx_cuda.Gemm(m=8, n=16384, k=8192, b_layout="nk"), tirx_cuda.schedules.SplitConfig()
     row = {"part": "h100", "sms": 132, "values": {"dram_tma_bytes_per_second": 1e11}}
     (path := tmp_path / "constants.jsonl").write_text(json.dumps(row))
-    monkeypatch.setattr(constants, "_MEASURED", path)
-    monkeypatch.setattr(cost, "constants_of", constants.constants_of.__wrapped__)
+    monkeypatch.setattr(rates, "_MEASURED", path)
+    monkeypatch.setattr(cost, "constants_of", cost.constants_of.__wrapped__)
     monkeypatch.setattr("tirx_cuda.schedules.gemm.template.model_of", cost.Model)
     assert estimate(problem, config, CHIPS["h100"]) == pytest.approx(16384 * 8192 * 2 / 1e11, rel=0.02)
     assert estimate(problem, config, CHIPS["h200"]) < 1e-4

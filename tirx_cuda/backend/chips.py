@@ -60,6 +60,10 @@ class Chip(NamedTuple):
         """The peak of 4-bit floats, over that of 8-bit ones."""
         return 3 if self.arch == "sm_103a" else 2
 
+    def tensor_flops_per_cycle(self, hertz: float) -> int:
+        """Of one SM, on 16-bit elements. It is a power of two, but the published peak is at a clock of its own."""
+        return 1 << round(self.flops_per_second / self.sms / hertz * 1.5).bit_length() - 1
+
     def with_sms(self, sms: int) -> "Chip":
         """Each is as fast as before."""
         return self._replace(sms=sms, flops_per_second=self.flops_per_second * (sms / self.sms))

@@ -10,16 +10,27 @@ from ..sim.launching import Argument
 from ..sim.linker import load_program
 from ..sim.machine.shape import check_shape
 from ..sim.timing.estimating import Estimate, Observed, observe
+from ..sim.timing.rates import Rates
 from ..sim.timing.sass import MachineCode, parse_sass
 from ..sim.timing.tracing import MOST_STEPS, Launch
-from .chips import Chip
-from .rates import rates_of
+from .chips import Chip, resident_clusters
+from .rates import measured_on, rates_of
 from .slow_code import serialised_wgmmas
 from .toolchain import assemble, disassemble
 
 
+def profiler_rates(chip: Chip) -> Rates:
+    measured, rates = measured_on(chip), rates_of(chip)
+    return Rates(
+        chip.part, chip.sms, chip.shared_bytes, chip.l2_bytes, chip.flops_per_second, chip.memory_bytes_per_second,
+        chip.tensor_flops_per_cycle(rates["hertz"]),
+        lambda size: max(1, int(measured.get(f"resident_clusters_of_{size}") or resident_clusters(chip.sms, size))),
+        **rates,
+    )  # fmt: skip
+
+
 def estimate_launch(ptx: str, chip: Chip, **launch: Any) -> Estimate:
-    return Estimate(observe_launch(ptx, chip, **launch), rates_of(chip))
+    return Estimate(observe_launch(ptx, chip, **launch), profiler_rates(chip))
 
 
 def observe_launch(
@@ -37,7 +48,7 @@ def observe_launch(
             f"{program.name} needs {shared} bytes of shared memory, but the {chip.part.upper()} has {chip.shared_bytes}."
         )
     machine_code, launch = _machine_code(ptx, chip.arch, program.name), Launch(shape, args, names, max_steps)
-    return observe(ptx, program.name, machine_code, launch, rates_of(chip), dependent=dependent, warm=warm_l2)
+    return observe(ptx, program.name, machine_code, launch, profiler_rates(chip), dependent=dependent, warm=warm_l2)
 
 
 @functools.lru_cache(maxsize=8)

@@ -1,13 +1,13 @@
-"""The profiler's constants for a chip: rates.csv, where `tirx-cuda selftest` has not measured that part."""
+"""A chip's rates and latencies: rates.csv, where `tirx-cuda selftest` has not measured that part."""
 
 import csv
-import functools
+import json
 from pathlib import Path
 
-from ..sim.timing.rates import Rates
-from .chips import Chip, resident_clusters
-from .constants import measured_on
+from .chips import Chip
 
+FORMAT = 1  # of constants.jsonl, which has what selftest measured
+_MEASURED = Path(__file__).with_name("constants.jsonl")
 _SAME_NAMES = {
     "l1_latency": "l1_latency_cycles", "l2_latency": "l2_latency_cycles", "shared_latency": "shared_latency_cycles",
     "launch_seconds": "launch_seconds", "pdl_launch_seconds": "pdl_launch_seconds", "hertz": "idle_hertz",
@@ -15,11 +15,22 @@ _SAME_NAMES = {
 _ROWS_OF_16_KB = 128
 
 
-def rates_of(chip: Chip) -> Rates:
-    """A later row of the file overrides an earlier one. Its chips are architectures or parts."""
-    with Path(__file__).with_suffix(".csv").open(encoding="ascii") as file:
+def measured_on(chip: Chip) -> dict[str, float]:
+    rows = map(json.loads, _MEASURED.read_bytes().splitlines())
+    own = (row for row in rows if (row["part"], row["sms"]) == (chip.part, chip.sms))
+    return {name: value for row in own for name, value in row["values"].items()}
+
+
+def read_constants(path: Path, chip: Chip) -> dict[str, float]:
+    """A later row of the file overrides an earlier one. Its `chips` are architectures or parts."""
+    with path.open(encoding="ascii") as file:
         names = {"all", chip.arch, chip.part}
-        values = {row["name"]: float(row["value"]) for row in csv.DictReader(file) if names & set(row["chips"].split())}
+        return {row["name"]: float(row["value"]) for row in csv.DictReader(file) if names & set(row["chips"].split())}
+
+
+def rates_of(chip: Chip) -> dict[str, float]:
+    """sim/timing/rates.py says what each is."""
+    values = read_constants(Path(__file__).with_suffix(".csv"), chip)
     measured = measured_on(chip)
     values |= {name: measured[key] for name, key in _SAME_NAMES.items() if key in measured}
     if dram := measured.get("dram_tma_bytes_per_second") or measured.get("dram_read_bytes_per_second"):
@@ -30,11 +41,4 @@ def rates_of(chip: Chip) -> Rates:
         cycles = measured["l2_tma_16kb_cycles"]
         values["tma_latency"] = cycles - _ROWS_OF_16_KB - values["tma_issue"] - values["mbarrier_latency"]
         values["dram_seconds"] = (measured["dram_tma_16kb_cycles"] - cycles) / values["hertz"]
-    return Rates(
-        chip.part, chip.sms, chip.shared_bytes, chip.l2_bytes, chip.flops_per_second, chip.memory_bytes_per_second,
-        functools.partial(_resident_clusters, chip.sms, measured), **values,
-    )  # fmt: skip
-
-
-def _resident_clusters(sms: int, measured: dict[str, float], size: int) -> int:
-    return max(1, int(measured.get(f"resident_clusters_of_{size}") or resident_clusters(sms, size)))
+    return values

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..backend import cache
 from ..backend.chips import Chip
-from ..backend.constants import constants_of
+from ..backend.rates import rates_of
 from ..errors import InvalidArgumentError
 from ..schedules.core import registry
 from ..schedules.core.plan import Plan, Ranges, usual_extents
@@ -139,7 +139,7 @@ def estimated_ranges(problem: Problem, chip: Chip) -> Ranges:
         ranges = [(limit, keys.config_to_json(config)) for limit, config in _ranges_by_estimates(problem, chip)]
         return {"ranges.json": json.dumps(ranges).encode()}
 
-    stored = json.loads(cache.cached(f"ranges {constants_of(chip)} {chip} {problem}", make)["ranges.json"])
+    stored = json.loads(cache.cached(f"ranges {rates_of(chip)} {chip} {problem}", make)["ranges.json"])
     return tuple((limit, config) for limit, each in stored if (config := keys.config_from_json(each)))
 
 

@@ -17,7 +17,7 @@ from ..backend import driver
 from ..backend.artifact import DEPENDENT_TAG, SHARED_TAG
 from ..backend.chips import Chip, resident_clusters
 from ..backend.codegen import DeviceCode, Signature, compile_source
-from ..backend.constants import FORMAT
+from ..backend.rates import FORMAT
 from ..files import replacing
 from ..tuning.arena import Arena
 from ..tuning.worker import Failure

@@ -15,7 +15,7 @@ from ....nvgpu.statements import ceil_div, nvvm, serial, when
 from ....nvvm.tensor_core.tcgen05 import COLUMNS, LANES
 from ...core.arguments import Arguments
 from ...core.checks import require_plain_fields
-from ..cost import CLUSTER_START, Model
+from ..cost import Effort, Model
 from ..problem import Gemm
 from ..stages import Stages, default_depth
 from ..stores import StagedStore, staging_bytes
@@ -25,9 +25,6 @@ from .tcgen05 import FIRST_GATHERER, LOAD_WARP, MMA_WARP, MainloopShape, Tcgen05
 
 _PADDING_BYTES = 4096  # between the buffers, and the barriers of the accumulators and of the CLC queue
 _STAGES, _STAGES_BYTES = 5, 160 << 10  # small stages come in greater number, to have as much in flight
-# In cycles.
-_CHUNK = 150  # from TMEM to registers, for each 64 columns
-_LAUNCH_CONTROL = 100  # for each tile. No estimate can know what CLC gains beside other work.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,17 +135,16 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
             fitting = (chip.shared_bytes - _other_bytes(shape)) // shape.stage_bytes
             yield replace(config, stages=max(1, min(fitting, max(_STAGES, _STAGES_BYTES // shape.stage_bytes))))
 
-    def cycles(self, model: Model, config: BlackwellConfig) -> float:
-        shape = _shape(model.problem, config)
-        ctas, tiles = 1 + shape.pair, model.tiles(config.tile_m, config.tile_n)
-        busy_sms = min(tiles, model.chip.sms // ctas) * ctas
-        waves = ceil_div(tiles * ctas, busy_sms)
-        loop = shape.step_cycles(model, busy_sms) * ceil_div(model.sizes.k, shape.depth)
-        epilogue = model.epilogue_cycles(128 * config.tile_n) + _CHUNK * shape.sum_columns / 64
-        count, overlap = _accumulators(shape)
-        each = loop + epilogue if count == 1 else max(loop + _CHUNK * overlap, epilogue)
-        busy = loop + (waves - 1) * each + waves * _LAUNCH_CONTROL * config.launch_control
-        return model.with_dram(busy, busy_sms) + epilogue + CLUSTER_START * shape.pair
+    def effort(self, model: Model, config: BlackwellConfig) -> Effort:
+        shape, constants, tile = _shape(model.problem, config), model.constants, (config.tile_m, config.tile_n)
+        tiles = model.tiles(*tile)
+        waves = ceil_div(tiles, max(1, model.chip.sms // (1 + shape.pair)))
+        loop = shape.step_cycles(model) * ceil_div(model.sizes.k, shape.depth)
+        epilogue, (count, overlap) = model.epilogue_cycles(LANES * config.tile_n), _accumulators(shape)
+        each = loop + epilogue if count == 1 else model.overlapped(loop + constants.epilogue * overlap, epilogue)
+        cycles = loop + (waves - 1) * each
+        ending = epilogue + constants.cluster_start * shape.pair + waves * constants.launch_control * config.launch_control
+        return Effort(cycles, ending, tiles * math.prod(tile), model.loaded_bytes(*tile))
 
 
 def _shape(problem: Gemm, config: BlackwellConfig) -> MainloopShape:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from ....backend.chips import Chip
 from ....nvgpu import Cta, TensorMemory, TmemPipeline
 from ....nvgpu.statements import Expr, ceil_div, nvvm, serial, when
-from ....nvvm.tensor_core.tcgen05 import LANES
+from ....nvvm.tensor_core.tcgen05 import COLUMNS, LANES
 from ...core.arguments import Arguments
 from ...core.checks import require_plain_fields
-from ..cost import Model
+from ..cost import Effort, Model
 from ..problem import Gemm
 from ..split_k import SplitKTemplate
 from ..stages import Stages, default_depth
@@ -108,12 +108,10 @@ class BlackwellSplitKTemplate(SplitKTemplate[BlackwellSplitConfig]):
             # Within the smaller budget, PDL can start the next kernel's CTA while this one's still runs.
             yield from self.with_stages_and_splits(config, _shape(problem, config).stage_bytes, (108 << 10, 216 << 10))
 
-    def cycles(self, model: Model, config: BlackwellSplitConfig) -> float:
+    def effort(self, model: Model, config: BlackwellSplitConfig) -> Effort:
         shape = _shape(model.problem, config)
-        resident, step = min(2, model.chip.shared_bytes // _shared_bytes(shape)), shape.step_cycles
-        return self.split_cycles(
-            model, config, resident, functools.partial(step, model), 2 * model.constants.load_latency
-        )
+        resident = min(model.chip.shared_bytes // _shared_bytes(shape), COLUMNS // (shape.sum_columns + shape.scale_columns))
+        return self.split_effort(model, config, resident, functools.partial(shape.step_cycles, model))
 
 
 def _shape(problem: Gemm, config: BlackwellSplitConfig) -> MainloopShape:

@@ -24,9 +24,6 @@ from .scale_loader import ScaleLoader, goes_by_tma, tile_counts
 # Warp specialization. Warps 0 to 3 have the epilogue, since each can reach only its own quarter of TMEM.
 LOAD_WARP, MMA_WARP, FIRST_GATHERER = 4, 5, 6
 _GATHERERS = 4  # each waits for the scales of one stage at a time
-# In cycles.
-_STAGE_BARRIERS = 40
-_SCALE_TILE = 4  # its copy to TMEM
 
 _T = TypeVar("_T")
 
@@ -109,21 +106,13 @@ class MainloopShape:
             yield f"K is {problem.k}, but rows of 4-bit values need a multiple of 32"
         yield from objections_to_loads(problem, self.loaded, self.depth)
 
-    def step_cycles(self, model: Model, busy_sms: int, together: int = 1) -> float:
-        """A stage takes as long as the busiest unit, and a little longer for the others."""
-        problem, ctas = model.problem, 1 + self.pair
+    def step_cycles(self, model: Model, together: int = 1) -> float:
+        problem, constants = model.problem, model.constants
         line = self.depth * problem.a.size // problem.a.as_loaded.block("k")
         tensor = 128 * self.sum_columns * line / problem.a.size / model.multiplies_per_cycle
-        read = model.products * line * (128 + self.columns / ctas)
-        scale_bytes = self.stage_bytes - stage_bytes(problem, *self.loaded, self.depth)
-        gathered = 4 * scale_bytes if self.gatherers else 0  # a load of a few scales takes a whole sector
-        units = (
-            tensor + _SCALE_TILE * self.scale_tiles,
-            read / SHARED_RATE,
-            (self.stage_bytes + gathered) / model.l2_rate(busy_sms) / 1.5,
-            model.constants.load_latency / min(max(1, self.stages - 1), self.gatherers or self.stages) / together,
-        )
-        return max(units) + 0.1 * sum(units) + _STAGE_BARRIERS
+        read = model.products * line * (128 + self.columns / (1 + self.pair)) / SHARED_RATE
+        busy = max(tensor, read) + constants.scale_tile * self.scale_tiles + constants.stage_barriers
+        return model.step_cycles((busy,), self.stage_bytes, self.gatherers or self.stages, together)
 
 
 def _line_step(operand: Matrix) -> int:

@@ -1,6 +1,7 @@
 """The GEMM that takes any strides, on any chip from sm_80 on. Every warp copies by `cp.async`, and uses `mma.sync`."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from ...core.arguments import Arguments
 from ...core.checks import require_plain_fields
 from ...core.template import OutOfScope
 from ...formats.block_scaled import FLOAT8
-from ..cost import SHARED_RATE, STAGE_BARRIERS, Model, overlapped
+from ..cost import SHARED_RATE, Effort, Model
 from ..loaders import CpAsyncLoader
 from ..problem import Gemm
 from ..stages import stage_bytes
@@ -152,25 +153,21 @@ class PortableTemplate(GemmTemplate[PortableConfig]):
                 dependent_launch=chip.has_pdl,
             )
 
-    def cycles(self, model: Model, config: PortableConfig) -> float:
-        problem, depth = model.problem, _depth(model.problem, config)
-        tiles, stage = (
-            model.tiles(config.tile_m, config.tile_n),
-            stage_bytes(problem, config.tile_m, config.tile_n, depth),
-        )
-        each_sm = ceil_div(tiles, model.chip.sms)
+    def effort(self, model: Model, config: PortableConfig) -> Effort:
+        problem, constants, tile = model.problem, model.constants, (config.tile_m, config.tile_n)
+        depth, tiles = _depth(problem, config), model.tiles(*tile)
+        stage, each_sm = stage_bytes(problem, *tile, depth), ceil_div(tiles, model.chip.sms)
         together = min(each_sm, model.chip.shared_bytes // _shared_bytes(problem, config), 3)
         narrowest = min(problem.vector(operand) * operand.size for operand in (problem.a, problem.b))
-        # mma.sync reaches about half of the peak of the chips that have a newer instruction.
-        peak = model.multiplies_per_cycle * (0.5 if model.chip.has_wgmma or model.chip.has_tcgen05 else 0.9)
-        step = overlapped(
-            model.products * config.tile_m * config.tile_n * depth / peak + 4 * STAGE_BARRIERS,
-            stage * (max(config.warps_m, config.warps_n) / SHARED_RATE + 0.1 / narrowest),
-            stage / model.l2_rate(min(tiles, model.chip.sms)),
-            model.constants.load_latency / (config.stages - 1 if narrowest >= 4 else 1) / together,
-        )
-        tile = step * ceil_div(model.sizes.k, depth) + model.epilogue_cycles(config.tile_m * config.tile_n)
-        return model.with_dram(each_sm * tile, min(tiles, model.chip.sms))
+        peak = model.multiplies_per_cycle * model.rates["mma_sync_share"]
+        tensor = model.products * math.prod(tile) * depth / peak
+        shared = stage * (max(config.warps_m, config.warps_n) / SHARED_RATE + 0.1 / narrowest)
+        units = tensor, shared, (tensor + shared + constants.stage_barriers) / together
+        step = model.step_cycles(units, stage, config.stages - 1 if narrowest >= 4 else 1, together)
+        epilogue = model.epilogue_cycles(math.prod(tile), 2)
+        cycles = each_sm * step * ceil_div(model.sizes.k, depth)
+        cycles += (ceil_div(each_sm, together) - 1) * (epilogue + constants.restart)
+        return Effort(cycles, epilogue, tiles * math.prod(tile), model.loaded_bytes(*tile))
 
 
 def _warp_shape(config: PortableConfig) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Hopper's main GEMM: persistent and warp-specialized. One producer thread loads, and the consumers multiply."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from ....nvgpu.barriers import PipelineConsumer
 from ....nvgpu.statements import ceil_div, nvvm, serial, variable, when
 from ...core.arguments import Arguments
 from ...core.checks import require_plain_fields
-from ..cost import CLUSTER_START, L2_RATE_ALONE, Model, overlapped
+from ..cost import Effort, Model
 from ..problem import Gemm
 from ..stages import BARRIER_BYTES, Stages, default_depth, objections_to_loads, stage_bytes
 from ..stores import StagedStore, staging_bytes
@@ -22,7 +23,6 @@ from .promotion import promoted_mainloop
 from .wgmma import WarpgroupMma, is_promoted, objections_to_chip, objections_to_wgmma, registers_needed, wgmma_cycles
 
 _PADDING_BYTES = 1024 + 16  # before the epilogue's buffers, and the ordered barrier
-_DRAIN = 300  # cycles for the last wgmmas of a tile
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,32 +179,18 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
                     band=2048 // (tile_m * cluster_m),
                 )
 
-    def cycles(self, model: Model, config: HopperConfig) -> float:
+    def effort(self, model: Model, config: HopperConfig) -> Effort:
         problem, cluster = model.problem, config.cluster_m * config.cluster_n
-        depth = config.tile_k or default_depth(problem)
-        tiles = model.tiles(config.tile_m * config.cluster_m, config.tile_n * config.cluster_n)
-        slots = max(1, resident_clusters(model.chip.sms, cluster))
-        waves, stage = ceil_div(tiles, slots), stage_bytes(problem, config.tile_m, config.tile_n, depth)
-        loaded = stage_bytes(problem, config.tile_m // config.cluster_n, config.tile_n // config.cluster_m, depth)
-        step = overlapped(
-            *wgmma_cycles(
-                model, config.tile_m, config.tile_n, depth, stage, config.tile_m // _rows_per_consumer(config)
-            ),
-            max(loaded / model.l2_rate(min(tiles, slots) * cluster), stage / L2_RATE_ALONE),
-            model.constants.load_latency / (config.stages - 1),
-        )
-        loop, epilogue = (
-            step * ceil_div(model.sizes.k, depth),
-            _DRAIN + model.epilogue_cycles(config.tile_m * config.tile_n),
-        )
-        if config.pingpong:
-            epilogue *= 1.3  # one warpgroup does it alone
-            busy = loop + (waves - 1) * max(loop, (loop + epilogue) / 2)
-        else:
-            busy = loop + (waves - 1) * (loop + epilogue)
-        if config.stages < 4:
-            busy *= 1.05  # one slow load stalls so short a pipeline
-        return model.with_dram(busy, min(tiles, slots) * cluster) + epilogue + CLUSTER_START * (cluster > 1)
+        depth, span = config.tile_k or default_depth(problem), (config.tile_m * config.cluster_m, config.tile_n * config.cluster_n)
+        tiles, warpgroups = model.tiles(*span), config.tile_m // _rows_per_consumer(config)
+        waves = ceil_div(tiles, max(1, resident_clusters(model.chip.sms, cluster)))
+        issued = stage_bytes(problem, config.tile_m // config.cluster_n, config.tile_n // config.cluster_m, depth)
+        units = wgmma_cycles(model, config.tile_m, config.tile_n, depth, warpgroups)
+        loop = model.step_cycles(units, issued, config.stages - 1) * ceil_div(model.sizes.k, depth)
+        epilogue = model.epilogue_cycles(config.tile_m * config.tile_n, warpgroups)
+        each = max(loop, (loop + epilogue) / 2) if config.pingpong else loop + epilogue
+        ending = epilogue + model.constants.cluster_start * (cluster > 1)
+        return Effort(loop + (waves - 1) * each, ending, tiles * math.prod(span), model.loaded_bytes(*span))
 
 
 def _rows_per_consumer(config: HopperConfig) -> int:

@@ -12,7 +12,7 @@ from ....nvgpu.cta import registers_at_launch
 from ....nvgpu.statements import nvvm, serial, variable, when
 from ...core.arguments import Arguments
 from ...core.checks import require_plain_fields
-from ..cost import Model, overlapped
+from ..cost import Effort, Model
 from ..problem import Gemm
 from ..split_k import SplitKTemplate
 from ..stages import BARRIER_BYTES, Stages, default_depth, objections_to_loads, stage_bytes
@@ -116,19 +116,15 @@ class HopperSplitKTemplate(SplitKTemplate[SplitConfig]):
             config = self.config_type(tile_m=tile_m, tile_n=tile_n, consumers=consumers, swap=swap)
             yield from self.with_stages_and_splits(config, _stage_bytes(problem, config), (104 << 10, 208 << 10))
 
-    def cycles(self, model: Model, config: SplitConfig) -> float:
+    def effort(self, model: Model, config: SplitConfig) -> Effort:
         problem, (rows, columns) = model.problem, _consumer_shape(config)
         depth, stage = config.tile_k or default_depth(problem), _stage_bytes(problem, config)
 
-        def step(busy_sms: int, together: int) -> float:
-            return overlapped(
-                *wgmma_cycles(model, rows * config.consumers, columns, depth, stage, config.consumers * together),
-                stage / model.l2_rate(busy_sms),
-                model.constants.load_latency / (config.stages - 1) / together,
-            )
+        def step(together: int) -> float:
+            units = wgmma_cycles(model, rows * config.consumers, columns, depth, config.consumers * together)
+            return model.step_cycles(units, stage, config.stages - 1, together)
 
-        resident = _resident_ctas(problem, config, model.chip)
-        return self.split_cycles(model, config, resident, step, model.constants.launch)
+        return self.split_effort(model, config, _resident_ctas(problem, config, model.chip), step)
 
 
 def _consumer_shape(config: SplitConfig) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from ....nvgpu.statements import Expr
 from ...core.template import OutOfScope
 from ...formats.block_scaled import FLOAT8
 from ...formats.dense import INT8
-from ..cost import SHARED_RATE, STAGE_BARRIERS, Model
+from ..cost import SHARED_RATE, Model
 from ..fused_epilogue import epilogue_operands
 from ..loaders import TmaLoader
 from ..problem import Gemm
@@ -109,13 +109,13 @@ def objections_to_wgmma(
         yield f"tile_n is {columns}, but with 128x128 scales it must be 256 or divide 128"
 
 
-def wgmma_cycles(model: Model, rows: int, columns: int, depth: int, stage: int, warpgroups: int) -> tuple[float, float]:
-    """Those of the tensor cores and of shared memory, for a stage that `warpgroups` work on at a time."""
-    problem, blocks = model.problem, model.products * rows // 64
-    is_decoded, tensor = problem.b.format.is_weight_only, blocks * 64 * columns * depth / model.multiplies_per_cycle
-    if is_promoted(problem):
-        # A warpgroup waits for each product, so only another one can fill the gap.
-        between = blocks * (columns / 2 + 80 + (2 * depth if is_decoded else 0))
-        tensor = max(tensor, between, (tensor + between) / warpgroups)
-    read = blocks * depth * problem.a.size * (columns + (0 if is_decoded else 64))
-    return tensor + STAGE_BARRIERS, (read + stage / 2) / SHARED_RATE
+def wgmma_cycles(model: Model, rows: int, columns: int, depth: int, warpgroups: int) -> tuple[float, ...]:
+    """What a stage takes of each unit that may limit it, while `warpgroups` work at a time."""
+    problem, constants, blocks = model.problem, model.constants, model.products * rows // 64
+    is_decoded, read = problem.b.format.is_weight_only, depth * problem.a.size / SHARED_RATE
+    tensor = blocks * max(64 * columns * depth / model.multiplies_per_cycle, read * (columns + 64 * (not is_decoded)))
+    if not is_promoted(problem):
+        return (tensor + constants.stage_barriers,)
+    # A warpgroup waits for each product, so only another one can fill the gap.
+    issue = blocks * (constants.promoted_column * columns + constants.decode * depth * is_decoded)
+    return tensor, issue, (tensor + issue + blocks * constants.promotion) / warpgroups

@@ -18,8 +18,8 @@ _ROUNDS_TO_CONFIRM = 2000  # how long a suspected read waits for the write that 
 
 
 class Scheduler:
-    def __init__(self, machine: Machine) -> None:
-        self._machine = machine
+    def __init__(self, machine: Machine, turns: Sequence[int] = _TURNS) -> None:
+        self._machine, self._turn_lengths = machine, turns
         self._clusters: list[Cluster] = []
         self._turns: dict[Warp, int] = {}
         self._rounds_left = _ROUNDS_TO_CONFIRM
@@ -66,7 +66,7 @@ class Scheduler:
     def _start(self, index: int) -> None:
         cluster = Cluster(self._machine, index)
         self._clusters.append(cluster)
-        self._turns |= {warp: self._machine.random.choice(_TURNS) for cta in cluster.ctas for warp in cta.warps}
+        self._turns |= {warp: self._machine.random.choice(self._turn_lengths) for cta in cluster.ctas for warp in cta.warps}
 
     def _finish(self, cluster: Cluster) -> None:
         self._clusters.remove(cluster)

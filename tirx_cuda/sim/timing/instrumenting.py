@@ -12,8 +12,9 @@ from ..decode.decoding import Decoder
 from ..decode.stretches import mark_stretches
 from ..lanes import Lanes
 from ..linker import link, rank
+from ..machine.tensor_memory import COLUMNS
 from ..machine.threads import CTA, Warp
-from ..ptx.program import EXIT, Instruction, Label, Program, Run, Wait
+from ..ptx.program import EXIT, Instruction, Label, Program, Reader, Run, Wait
 from .probes import PROBES, WAITS, Probe, peek
 from .recorder import recorder_of
 from .sampling import Sampler, sampler_of
@@ -96,7 +97,10 @@ def instrument(ptx: str, kernel: str | None, sass: Sequence[SassInstruction], *,
             reads = instruction.reads if with_data else probes[pc].needs | guards[pc]
             add(replace(instruction, run=probes[pc].run, reads=reads), name, probes[pc])
         elif name == "tcgen05.alloc":
-            add(replace(instruction, run=_counting_columns(instruction, Decoder(statement, scopes[pc]))), name)
+            # Until a CTA gives up the right to allocate, the SM starts no other.
+            d, is_alone = Decoder(statement, scopes[pc]), "tcgen05.relinquish_alloc_permit" not in names
+            read_count = d.source("u32", COLUMNS if is_alone else d.operands[1])
+            add(replace(instruction, run=_counting_columns(instruction, read_count)), name)
         elif name in STAND_INS and not with_data:
             run = STAND_INS[name](Decoder(statement, scopes[pc]))
             add(replace(instruction, run=run, members=None, reads=guards[pc]), name)
@@ -176,9 +180,7 @@ def _marking(sites: list[Site]) -> Run:
     return lambda warp, lanes: recorder_of(warp).trace_of(warp).events.extend(events)
 
 
-def _counting_columns(instruction: Instruction, d: Decoder) -> Run:
-    read_count = d.source("u32", d.operands[1])
-
+def _counting_columns(instruction: Instruction, read_count: Reader) -> Run:
     def run(warp: Warp, lanes: Lanes) -> Label | Wait | None:
         recorder = recorder_of(warp)
         recorder.tensor_columns = max(recorder.tensor_columns, read_count(warp.registers).item(0))

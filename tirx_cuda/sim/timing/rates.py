@@ -13,6 +13,7 @@ class Rates(NamedTuple):
     l2_bytes: int
     peak_flops: float  # as published
     peak_bytes_per_second: float
+    tensor_flops_per_cycle: int  # of one SM, on 16-bit elements
     resident_clusters: Callable[[int], int]  # of a size, at one CTA for each SM
 
     threads_per_sm: float
@@ -54,8 +55,3 @@ class Rates(NamedTuple):
     launch_seconds: float
     pdl_launch_seconds: float
     cta_launch: float  # from one CTA's exit to the start of the next
-
-    @property
-    def tensor_flops_per_cycle(self) -> int:
-        """Of one SM, on 16-bit elements. It is a power of two, but the published peak is at a clock of its own."""
-        return 1 << round(self.peak_flops / self.sms / self.hertz * 1.5).bit_length() - 1

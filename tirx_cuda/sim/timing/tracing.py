@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..errors import DeadlockError
 from ..launching import Argument, bind
 from ..machine.scheduler import Scheduler
 from ..machine.shape import Shape
@@ -13,6 +14,7 @@ from .sampling import SECTOR_BYTES
 from .trace import Trace
 
 MOST_STEPS = 5_000_000
+_LONG_TURN = 256  # instructions that a warp runs at a time
 _NEIGHBOURS = 1 << 16  # of the traced cluster, which may start if it polls for them, or whose work it may take
 
 
@@ -32,6 +34,16 @@ def record(
     kernel: Instrumented, launch: Launch, cluster: int, resident_clusters: int, *, may_cut: bool
 ) -> tuple[Trace, Recorder]:
     """The caller's arrays are not written."""
+    try:
+        return _record(kernel, launch, cluster, resident_clusters, may_cut, _LONG_TURN)
+    except DeadlockError:
+        # Some kernels hang only if a warp falls a whole phase behind, which a chip's even pace may never let happen.
+        return _record(kernel, launch, cluster, resident_clusters, may_cut, 1)
+
+
+def _record(
+    kernel: Instrumented, launch: Launch, cluster: int, resident_clusters: int, may_cut: bool, turn: int
+) -> tuple[Trace, Recorder]:
     memory, parameters = bind(kernel.program, launch.args, launch.names, checks=False)
     for window in memory.windows.values():
         window.memory.copies_on_write = True
@@ -47,7 +59,7 @@ def record(
     others = range(max(0, cluster - _NEIGHBOURS), min(cluster + _NEIGHBOURS, math.prod(launch.shape.clusters)))
     is_cut = False
     try:
-        Scheduler(recorder).run(sorted(others, key=lambda other: abs(other - cluster)), stop_if_traced)
+        Scheduler(recorder, [turn]).run(sorted(others, key=lambda other: abs(other - cluster)), stop_if_traced)
     except (_TracedError, LongEnoughError) as end:
         is_cut = isinstance(end, LongEnoughError)
     warps = sorted(recorder.warps.values(), key=lambda warp: (warp.rank, warp.index))

@@ -1,0 +1,104 @@
+"""Holds the cost model's first choice to the profiler's best, on drawn shapes. It needs no GPU.
+
+Each shape's shortlist is profiled, and the times are kept in FILE, which must be deleted after a change to a kernel or
+to the profiler. `--fit` prints rows for schedules/gemm/cost.csv, from the shapes of seed 0. Judge them on another seed.
+"""
+
+import itertools
+import json
+import math
+import random
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tirx_cuda import Epilogue, Gemm
+from tirx_cuda.backend.chips import Chip
+from tirx_cuda.backend.targets import CHIPS
+from tirx_cuda.cli.options import brief
+from tirx_cuda.planning.choice import ranking, shortlist
+from tirx_cuda.schedules.core.registry import legal_configs, template_of
+from tirx_cuda.schedules.core.template import Config
+from tirx_cuda.schedules.gemm.cost import Constants, Model, constants_of
+from tirx_cuda.tuning.builds import Compilation, Profiling
+
+Times = dict[Config, float]
+_FLOAT8 = {"dtype": "float8_e4m3fn", "a_scale": "row", "b_scale": "row"}
+_MOST_FLOPS = 4e11  # so that a profile takes seconds
+_STEPS = (2, 1.4, 1.15, 1.05)
+_DRIFT = 0.002  # the loss of a factor of e from a constant's start, which holds those that the shapes say nothing of
+
+
+def drawn_problems(chip: Chip, seed: int) -> Iterator[Gemm]:
+    """Half are plain, and the others take turns. M runs from 1 to 8192, evenly in its logarithm."""
+    draw = random.Random(f"{chip.name} {seed}")
+    kinds = [{"epilogue": Epilogue.named(bias="bfloat16", activation="gelu")}, _FLOAT8 if chip.has_float8 else {}]
+    if chip.has_wgmma or chip.has_tcgen05:
+        kinds.append({"batch": 16, "grouping": "contiguous", "b_layout": "bnk"})
+        kinds.append({"b_dtype": "int4", "b_scale": "1x128"} if chip.has_wgmma else _FLOAT8 | {"a_scale": "mx", "b_scale": "mx"})
+    for index, kind in enumerate(itertools.cycle(each for kind in kinds for each in ({}, kind))):
+        octave = (2, 6) if "b_dtype" in kind else (9, 13) if "batch" in kind else [(0, 6), (6, 9), (9, 13)][index % 3]
+        m, n, k = math.inf, 1, 1
+        while 2 * m * n * k > _MOST_FLOPS:
+            m, n, k = round(2 ** draw.uniform(*octave)), *(128 * round(2 ** draw.uniform(2.5, 7)) for _ in range(2))
+        yield Gemm(m=m, n=n, k=k, **{"b_layout": "nk"} | kind)
+
+
+def profiled(problem: Gemm, chip: Chip, top: int, file: Path) -> Times:
+    """All that the file has, and the shortlist."""
+    key, lines = f"{chip.name} {problem.key()}", file.read_bytes().splitlines() if file.exists() else []
+    known = {config: seconds for of, config, seconds in map(json.loads, lines) if of == key}
+    for config in (each for each in shortlist(problem, problem, chip, top) if repr(each) not in known):
+        known[repr(config)] = seconds = Profiling(Compilation(problem, chip, config), problem.placeholders)()
+        with file.open("a", encoding="utf-8") as out:
+            out.write(json.dumps([key, repr(config), seconds]) + "\n")
+    return {config: known[repr(config)] for config in legal_configs(problem, chip) if repr(config) in known}
+
+
+def fit(cases: dict[Gemm, Times], chip: Chip) -> Constants:
+    """Scales one constant at a time. An error that all configs of a shape share counts little."""
+    models, start = {problem: Model(problem, chip) for problem in cases}, constants_of(chip)[0]
+
+    def loss(constants: Constants) -> float:
+        losses = []
+        for problem, times in cases.items():
+            model = models[problem]
+            model.constants = constants
+            errors = [math.log(model.seconds(template_of(each).effort(model, each)) / times[each]) for each in times]
+            shared = statistics.median(errors)
+            losses.append(0.2 * abs(shared) + statistics.fmean(abs(error - shared) for error in errors))
+        drift = statistics.fmean(math.log(new / old) ** 2 for new, old in zip(constants, start, strict=True))
+        return statistics.fmean(losses) + _DRIFT * drift
+
+    best, least = start, loss(start)
+    for step, _, name, sign in itertools.product(_STEPS, range(3), start._fields, (1, -1)):
+        while (value := loss(trial := best._replace(**{name: getattr(best, name) * step**sign}))) < least:
+            best, least = trial, value
+    return best
+
+
+def main(
+    file: Path,
+    target: Annotated[str, typer.Option(help="h100, b200 or a100.")] = "h100",
+    seed: int = 1,
+    shapes: int = 16,
+    top: Annotated[int, typer.Option(help="How many of each shape's configs to profile.")] = 12,
+    fits: Annotated[bool, typer.Option("--fit")] = False,
+) -> None:
+    chip, cases, losses = CHIPS[target], {}, []
+    for problem in itertools.islice(drawn_problems(chip, 0 if fits else seed), shapes):
+        times = cases[problem] = profiled(problem, chip, top, file)
+        (estimate, chosen), best = ranking(problem, chip)[0], min(times, key=times.__getitem__)
+        losses.append(times[chosen] / times[best])
+        print(f"{problem.describe()}: {losses[-1]:.3f} of the best, estimated at {estimate / times[chosen]:.2f} of its profile")
+        print(f"    {brief(chosen)}\n    {brief(best)}", flush=True)
+    print(f"The first choice takes {statistics.geometric_mean(losses):.3f} of the best, and {max(losses):.3f} at worst.")
+    for name, value in fit(cases, chip)._asdict().items() if fits else ():
+        print(f"{name},{chip.arch},{value:.3g}")
+
+
+if __name__ == "__main__":
+    typer.run(main)
