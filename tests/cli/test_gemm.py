@@ -26,6 +26,12 @@ def test_gemm_builds_simulates_checks_and_writes_its_code(command, tmp_path):
         assert part in (tmp_path / "new" / name).read_text()
 
 
+def test_profile_reports_an_estimate_and_writes_the_timeline(command, tmp_path):
+    code, shown = command("profile", "100x72x136", "--target", "tirx_cuda/h100", "--trace", tmp_path / "trace.json")
+    assert code == 0 and "Estimate for gemm_kernel on the H100" in shown and "limit" in shown
+    assert "traceEvents" in (tmp_path / "trace.json").read_text()
+
+
 @pytest.mark.parametrize("fault", [lambda value: value + 1, lambda value: float("nan")])
 def test_one_wrong_element_fails(command, monkeypatch, fault):
     simulate = Kernel.simulate

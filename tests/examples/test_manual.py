@@ -27,7 +27,7 @@ def test_example_checks_itself_and_assembles_cleanly(path, monkeypatch, capsys):
         assert_clean(kernel)
 
 
-@pytest.mark.parametrize(("page", "count"), [("extending", 1), ("pytorch", 1)])
+@pytest.mark.parametrize(("page", "count"), [("extending", 1), ("pytorch", 1), ("profiler", 1)])
 def test_page(page, count):
     if page == "pytorch":
         pytest.importorskip("torch")
