@@ -38,8 +38,10 @@ def drawn_problems(chip: Chip, seed: int) -> Iterator[Gemm]:
     kinds = [{"epilogue": Epilogue.named(bias="bfloat16", activation="gelu")}, _FLOAT8 if chip.has_float8 else {}]
     if chip.has_wgmma or chip.has_tcgen05:
         kinds.append({"batch": 16, "grouping": "contiguous", "b_layout": "bnk"})
-        kinds.append({"b_dtype": "int4", "b_scale": "1x128"} if chip.has_wgmma else _FLOAT8 | {"a_scale": "mx", "b_scale": "mx"})
-    for index, kind in enumerate(itertools.cycle(each for kind in kinds for each in ({}, kind))):
+        kinds.append(
+            {"b_dtype": "int4", "b_scale": "1x128"} if chip.has_wgmma else _FLOAT8 | {"a_scale": "mx", "b_scale": "mx"}
+        )
+    for index, kind in enumerate(itertools.cycle([each for other in kinds for each in ({}, other)])):
         octave = (2, 6) if "b_dtype" in kind else (9, 13) if "batch" in kind else [(0, 6), (6, 9), (9, 13)][index % 3]
         m, n, k = math.inf, 1, 1
         while 2 * m * n * k > _MOST_FLOPS:
@@ -93,9 +95,13 @@ def main(
         times = cases[problem] = profiled(problem, chip, top, file)
         (estimate, chosen), best = ranking(problem, chip)[0], min(times, key=times.__getitem__)
         losses.append(times[chosen] / times[best])
-        print(f"{problem.describe()}: {losses[-1]:.3f} of the best, estimated at {estimate / times[chosen]:.2f} of its profile")
+        print(
+            f"{problem.describe()}: {losses[-1]:.3f} of the best, estimated at {estimate / times[chosen]:.2f} of it"
+        )
         print(f"    {brief(chosen)}\n    {brief(best)}", flush=True)
-    print(f"The first choice takes {statistics.geometric_mean(losses):.3f} of the best, and {max(losses):.3f} at worst.")
+    print(
+        f"The first choice takes {statistics.geometric_mean(losses):.3f} of the best, and {max(losses):.3f} at worst."
+    )
     for name, value in fit(cases, chip)._asdict().items() if fits else ():
         print(f"{name},{chip.arch},{value:.3g}")
 

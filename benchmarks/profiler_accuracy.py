@@ -40,7 +40,9 @@ _FIT_STEPS = (1.2, 1.08, 1.03)
 def observed(record: Record, folder: Path) -> Observed:
     kept = folder / "observed" / hashlib.sha256(f"{record['source']} {record['label']}".encode()).hexdigest()
     if not kept.exists():
-        result = observe_launch(chip=PARTS[record["part"]], warm_l2=record["warm_l2"], **launch_arguments(record, folder))
+        result = observe_launch(
+            chip=PARTS[record["part"]], warm_l2=record["warm_l2"], **launch_arguments(record, folder)
+        )
         kept.parent.mkdir(exist_ok=True)
         kept.write_bytes(pickle.dumps(result))
     return pickle.loads(kept.read_bytes())
@@ -85,7 +87,9 @@ def summary(times: dict[str, list[tuple[Record, float]]], refused: dict[str, int
         ]
         mean, bias = statistics.fmean(abs(ratio - 1) for ratio in ratios), statistics.geometric_mean(ratios) - 1
         ordered = f"{statistics.fmean(pairs):.1%}" if pairs else ""
-        table.add_row(source, str(len(rows)), str(refused[source]), f"{mean:.1%}", f"{bias:+.1%}", str(len(pairs)), ordered)
+        table.add_row(
+            source, str(len(rows)), str(refused[source]), f"{mean:.1%}", f"{bias:+.1%}", str(len(pairs)), ordered
+        )
     return table
 
 
@@ -112,8 +116,8 @@ def main(
         if rows:
             limit, used = max(result.utilization().items(), key=lambda each: each[1])
             print(
-                f"{record['label']:<80}{record['measured_us']:>10.1f}{time:>10.1f}{time / record['measured_us'] - 1:>+6.0%}"
-                f"{result.hertz / 1e9:>6.2f} GHz, {limit} {used:.0%}",
+                f"{record['label']:<80}{record['measured_us']:>10.1f}{time:>10.1f}"
+                f"{time / record['measured_us'] - 1:>+6.0%}{result.hertz / 1e9:>6.2f} GHz, {limit} {used:.0%}",
                 flush=True,
             )
     Console(width=120).print(summary(times, refused))

@@ -18,12 +18,19 @@ class Goal(NamedTuple):
     suites: tuple[str, ...]
     mean: float  # geometric
     worst: float | None = None
+    pair: tuple[str, str] | None = None  # two of the peers, in place of the first and ours
 
 
+_HOST = (
+    Goal((HOST_SUITE,), 1.00),
+    Goal((HOST_SUITE,), 1.00, pair=("torch.mm", "tirx_cuda.matmul")),
+    Goal((HOST_SUITE,), 1.00, pair=("F.linear", "tirx_cuda.torch.linear")),
+)
 _HOPPER = (
     Goal(("square", "prefill"), 1.00, 0.93),
     Goal(("square", "prefill"), 1.03, 0.97),
     Goal(("decode",), 1.15, 1.00),
+    Goal(("middle",), 1.15),
     Goal(("irregular",), 1.10, 0.95),
     Goal(("float8",), 1.05),
     Goal(("int8",), 1.05),
@@ -31,11 +38,12 @@ _HOPPER = (
     Goal(("gelu",), 1.10),
     Goal(("swiglu",), 1.10),
     Goal(("int4",), 2.5),
-    Goal((HOST_SUITE,), 1.00),
+    *_HOST,
 )
 _BLACKWELL = (
     Goal(("square", "prefill"), 1.00),
-    *(Goal((suite,), 1.00) for suite in ("decode", "irregular", "float8", "int8", "mxfp8", "nvfp4", HOST_SUITE)),
+    *(Goal((each,), 1.00) for each in ("decode", "middle", "irregular", "float8", "int8", "mxfp8", "nvfp4")),
+    *_HOST,
 )
 
 
@@ -62,11 +70,14 @@ def verdicts(chip: Chip, rows: Sequence[dict[str, Any]]) -> Iterator[dict[str, A
             continue
         firsts = [peer for row in own for peer in row["peers"][:1] if "ratio" in peer and not peer["failures"]]
         ratios, count = [peer["ratio"] for peer in firsts], sum(shape.suite in goal.suites for shape in shapes)
+        if goal.pair:
+            times = [{peer["name"]: peer.get("microseconds") for peer in row["peers"]} for row in own]
+            ratios = [each[goal.pair[0]] / each[goal.pair[1]] for each in times if all(map(each.get, goal.pair))]
         serial = [peer.get("ratio_without_dependent_launch") for peer in firsts]
         mean = statistics.geometric_mean(ratios) if ratios else None
         is_met = mean is not None and mean >= goal.mean and min(ratios) >= (goal.worst or 0)
         yield {
-            "suites": list(goal.suites),
+            "suites": [f"{each}, {goal.pair[1]}" if goal.pair else each for each in goal.suites],
             "goal_mean": goal.mean,
             "goal_worst": goal.worst,
             "mean": mean,

@@ -68,8 +68,8 @@ def peers_of(shape: Shape, chip: Chip, packages: frozenset[str]) -> Iterator[Pee
         if is_plain_half and problem.grouping == "contiguous" and problem.dtype == "bfloat16":
             yield in_torch("_grouped_mm", "_grouped_mm")
     elif is_plain_half and shape.suite == HOST_SUITE:
-        yield in_torch("torch.mm", "torch.mm", function="start_on_host")
-        yield in_torch("tirx_cuda.matmul", "tirx_cuda.matmul", function="start_on_host")
+        for name in ("torch.mm", "tirx_cuda.matmul", "F.linear", "tirx_cuda.torch.linear"):
+            yield in_torch(name, name, function="start_on_host")
     elif is_plain_half:
         yield in_torch("cuBLAS", "cuBLAS")
         if layouts == ("mk", "nk"):

@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 import tirx_cuda
+import tirx_cuda.torch
 from tirx_cuda.backend.kernel import Kernel
 from tirx_cuda.schedules.core.checks import dtype_name
 from tirx_cuda.schedules.core.operand import Array
@@ -162,14 +163,14 @@ class TorchRun:
 
 
 class HostRun:
-    """The time that a call keeps the host busy. `function` writes the last of the operands."""
+    """The time that a call keeps the host busy. `function` returns its result, or writes the last operand."""
 
     def __init__(self, function: Callable[..., Any], operands: Sequence[Any]) -> None:
         self._function, self._operands = function, operands
 
     def result(self) -> list[Array]:
-        self._function(*self._operands)
-        return [to_numpy(self._operands[-1])]
+        returned = self._function(*self._operands)
+        return [to_numpy(self._operands[-1] if returned is None else returned)]
 
     def seconds(self) -> float:
         function, operands = self._function, self._operands
@@ -187,9 +188,12 @@ def start(form: str, shape: Shape, workload: Workload) -> TorchRun:
 
 
 def start_on_host(form: str, shape: Shape, workload: Workload) -> HostRun:
+    a, b = _matrices(shape, inputs_of(workload))
+    if form.endswith("linear"):
+        linear = torch.nn.functional.linear if form == "F.linear" else tirx_cuda.torch.linear
+        return HostRun(lambda x, weight: linear(x, weight), [a, b.T])
     function = torch.mm if form == "torch.mm" else tirx_cuda.matmul
-    operands = [*_matrices(shape, inputs_of(workload)), to_torch(workload.arguments["out"], "cuda")]
-    return HostRun(lambda a, b, out: function(a, b, out=out), operands)
+    return HostRun(lambda a, b, out: function(a, b, out=out), [a, b, to_torch(workload.arguments["out"], "cuda")])
 
 
 def kernel_on_host(kernel: Kernel, workload: Workload) -> HostRun:

@@ -1,5 +1,6 @@
 """The host code around the templates: it checks the arguments, and picks a kernel."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -15,10 +16,10 @@ from ...nvgpu.statements import Expr, all_of, cast, if_else, when
 from .arguments import Arguments, Tensor, shifted_pointer
 from .guards import check_alignment, check_arguments
 from .operand import Operand
-from .plan import Plan, Ranges, usual_extents
+from .plan import Plan, Ranges, spans_by_config, usual_extents
 from .problem import Problem
 from .registry import template_of
-from .template import uses_pdl
+from .template import Config, uses_pdl
 
 
 def emit_host_code(arguments: Arguments[Any], plan: Plan, chip: Chip) -> None:
@@ -52,15 +53,16 @@ def _narrow(axis: str, extent: Expr) -> Expr:
 def _emit_launches(arguments: Arguments[Any], ranges: Ranges, chip: Chip) -> None:
     check_alignment(arguments)
     with arguments.each_launch() as own:
-        _emit_ranges(own, ranges, chip)
+        _emit_choice(own, list(spans_by_config(ranges).items()), chip)
 
 
-def _emit_ranges(arguments: Arguments[Any], ranges: Ranges, chip: Chip) -> None:
-    limit, config = ranges[0]
+def _emit_choice(arguments: Arguments[Any], kernels: list[tuple[Config, list[tuple[int, int]]]], chip: Chip) -> None:
+    (config, spans), extent = kernels[0], arguments.extents.get(arguments.problem.dispatch_axis, 1)
+    tests = [all_of(not low or extent > low, extent <= high) for low, high in spans]
     if_else(
-        limit is None or arguments.extents[arguments.problem.dispatch_axis] <= limit,
+        not tests or functools.reduce(T.Or, tests),
         lambda: template_of(config).emit(arguments, config, chip),
-        lambda: _emit_ranges(arguments, ranges[1:], chip),
+        lambda: _emit_choice(arguments, kernels[1:], chip),
     )
 
 

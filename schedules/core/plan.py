@@ -8,7 +8,10 @@ from .registry import slow_path_of
 from .template import Config
 
 Ranges: TypeAlias = tuple[tuple[int | None, Config], ...]
-"""Each config, after the largest extent of the dispatch axis that it takes. The last has None, and takes the rest."""
+"""Each config, after the largest extent of the dispatch axis that it takes. The last has None, and takes the rest.
+
+A config may stand more than once, since which one fills its waves best changes back and forth.
+"""
 
 
 Choices: TypeAlias = list[tuple[str, Config]]
@@ -32,10 +35,23 @@ class Plan:
         if self.general:
             rules = [f"{axis} % {step} != 0" if step else f"{axis} == 0" for axis, step in usual_extents(problem)]
             choices.append((" or ".join(rules), self.general))
-        for limit, config in self.ranges:
-            rule = f"{problem.dispatch_axis} <= {limit}" if limit else "otherwise" if choices else "always"
-            choices.append((rule, config))
+        for config, spans in spans_by_config(self.ranges).items():
+            rule = " or ".join(f"{f'{low} < ' if low else ''}{problem.dispatch_axis} <= {high}" for low, high in spans)
+            choices.append((rule or ("otherwise" if choices else "always"), config))
         return choices
+
+
+def spans_by_config(ranges: Ranges) -> dict[Config, list[tuple[int, int]]]:
+    """Each config once, in the order of the host code's tests, with its extents: above `low`, and up to `high`.
+
+    A `low` is 0 where earlier tests have taken all below it. The last config takes the rest, and has no spans.
+    """
+    result, limits = dict[Config, list[tuple[int, int]]](), [limit or 0 for limit, _ in ranges]
+    for index, (_, config) in enumerate(ranges):
+        if config != ranges[-1][1]:
+            is_lowest = config not in result and all(each in result for _, each in ranges[:index])
+            result.setdefault(config, []).append((0 if is_lowest else limits[index - 1], limits[index]))
+    return result | {ranges[-1][1]: []} if ranges else {}
 
 
 def usual_extents(problem: Problem) -> list[tuple[str, int]]:

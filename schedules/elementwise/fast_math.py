@@ -1,8 +1,10 @@
 """An epilogue's expression in the chip's quickest instructions, which have no branch and err by a few ulps."""
 
+import functools
+import itertools
 import math
+from collections.abc import Sequence
 
-import tvm_ffi
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
@@ -15,11 +17,12 @@ from .precision import HALVES, as_written, wrapped
 # leaves erfc within 6e-7.
 _ERFC = (-1.62794042, -0.918003678, -0.150204241, 0.0315427072, -0.00402209628, 0.000212588042)
 _ERFC_IS_ZERO = 10.0  # the polynomial gives 0 here, and rises again far beyond
+_SQRT_HALF = math.sqrt(0.5)
 
 
 def emit_value(value: Expr) -> Expr:
     """It writes a statement for each part that is used more than once."""
-    return _as_tree(transform(as_written(value), _quicker))
+    return _as_tree(transform(transform(as_written(value), _gelu), _quicker))
 
 
 def _as_tree(value: Expr) -> Expr:
@@ -45,15 +48,53 @@ def _quicker(node: Expr) -> Expr:
 
 def _gelu_factor(total: Expr) -> Expr:
     """`c + c * erf(u)` is `c * erfc(-u)`, which takes half the instructions of erf."""
-    for constant, term in ((total.a, total.b), (total.b, total.a)):
-        factor, call = (term.b, term.a) if isinstance(term, tirx.Mul) else (T.float32(1), term)
-        factor, call = (call, factor) if isinstance(call, tirx.FloatImm) else (factor, call)
-        if name_of(call) == "erf" and isinstance(factor, tirx.FloatImm) and tvm_ffi.structural_equal(factor, constant):
-            argument = _as_tree(call.args[0])
-            size = variable(nvvm.fmin(T.fabs(argument), T.float32(_ERFC_IS_ZERO), propagate_nan=True), "size")
-            exponent: Expr = T.float32(_ERFC[-1])
-            for coefficient in _ERFC[-2::-1]:
-                exponent = exponent * size + coefficient
-            tail = nvvm.ex2_approx(exponent * size, ftz=True)
-            return T.Select(argument < 0.0, tail, 2.0 - tail) * constant
-    return total
+    if not (found := _erf_plus_one(total)):
+        return total
+    argument = _as_tree(found[1])
+    size = variable(nvvm.fmin(T.fabs(argument), T.float32(_ERFC_IS_ZERO), propagate_nan=True), "size")
+    tail = nvvm.ex2_approx(_polynomial(_ERFC, size) * size, ftz=True)
+    return T.Select(argument < 0.0, tail, 2.0 - tail) * found[0]
+
+
+def _gelu(product: Expr) -> Expr:
+    """`x * (1 + erf(x / sqrt(2))) / 2` is `max(x, 0) - |x| * erfc(|x| / sqrt(2)) / 2`, which needs no select."""
+    scale, factors = _factors(product)
+    for x, total in itertools.permutations(factors) if len(factors) == 2 else ():
+        found = _erf_plus_one(total)
+        slope, inner = _factors(found[1]) if found else (0, [])
+        if found and len(inner) == 1 and inner[0].same_as(x) and math.isclose(slope, _SQRT_HALF, rel_tol=1e-7):
+            size = nvvm.fmin(T.fabs(x), T.float32(_ERFC_IS_ZERO / _SQRT_HALF))
+            terms = [-1.0, *(each * _SQRT_HALF ** (power + 1) for power, each in enumerate(_ERFC))]
+            tail = nvvm.ex2_approx(_polynomial(terms, size), ftz=True)
+            return (nvvm.fmax(x, T.float32(0), propagate_nan=True) - size * tail) * (2 * scale * found[0])
+    return product
+
+
+def _factors(node: Expr, depth: int = 3) -> tuple[float, list[Expr]]:
+    """Of a float32 product: the constant, and the others."""
+    if isinstance(node, tirx.FloatImm):
+        return node.value, []
+    if depth and dtype_of(node) == "float32" and isinstance(node, tirx.Mul):
+        (first, left), (second, right) = _factors(node.a, depth - 1), _factors(node.b, depth - 1)
+        return first * second, left + right
+    if depth and dtype_of(node) == "float32" and isinstance(node, tirx.Div) and _is_divisor(node.b):
+        scale, factors = _factors(node.a, depth - 1)
+        return scale / node.b.value, factors
+    return 1.0, [node]
+
+
+def _is_divisor(node: Expr) -> bool:
+    return isinstance(node, tirx.FloatImm) and node.value != 0
+
+
+def _erf_plus_one(total: Expr) -> tuple[float, Expr] | None:
+    """The c and the u of `c + c * erf(u)`."""
+    for constant, term in ((total.a, total.b), (total.b, total.a)) if isinstance(total, tirx.Add) else ():
+        scale, factors = _factors(term)
+        if isinstance(constant, tirx.FloatImm) and constant.value == scale and [*map(name_of, factors)] == ["erf"]:
+            return scale, factors[0].args[0]
+    return None
+
+
+def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+    return functools.reduce(lambda value, each: value * x + each, coefficients[-2::-1], T.float32(coefficients[-1]))

@@ -17,7 +17,7 @@ from .problem import Gemm
 
 SHARED_RATE = 128  # bytes in a cycle of an SM
 _L2_BUS = 64  # the same, for which the rates give the L2's power
-_INSTRUCTIONS = {"erf": 14, "tanh": 14, "exp": 5, "sigmoid": 9, "log": 20, "pow": 60, "sqrt": 8, "rsqrt": 4}
+_INSTRUCTIONS = {"erf": 9, "tanh": 14, "exp": 5, "sigmoid": 9, "log": 20, "pow": 60, "sqrt": 8, "rsqrt": 4}
 
 
 class Constants(NamedTuple):
@@ -123,7 +123,9 @@ class Model:
         dram = self._dram_seconds / constants.dram_efficiency
         products = effort.outputs * self.products * self.sizes.k / self.multiplies_per_cycle
         energy = (products + rates["l2_power"] * effort.loaded_bytes / _L2_BUS) / sms
-        cycles = max(busy, max(l2, dram) * rates["capped_hertz"]) + effort.ending + rates["launch_seconds"] * rates["hertz"]
+        cycles = (
+            max(busy, max(l2, dram) * rates["capped_hertz"]) + effort.ending + rates["launch_seconds"] * rates["hertz"]
+        )
         load = energy / cycles + rates["dram_power"] * dram * rates["capped_hertz"] / cycles
         hertz = min(rates["hertz"], rates["capped_hertz"] * load ** (-1 / rates["power_exponent"]))
         return float(rates["launch_seconds"] + self.overlapped(busy / hertz, l2, dram) + effort.ending / hertz)
@@ -151,7 +153,9 @@ class Model:
 
     def epilogue_cycles(self, outputs: int, warpgroups: int = 1) -> float:
         constants = self.constants
-        issue = constants.instruction * self.instructions_per_output / (constants.lone_epilogue if warpgroups > 1 else 1)
+        issue = (
+            constants.instruction * self.instructions_per_output / (constants.lone_epilogue if warpgroups > 1 else 1)
+        )
         latency = constants.epilogue + constants.epilogue_load * self._has_inputs
         return latency + outputs * self.overlapped(issue, constants.stored_byte * self.problem.out.size)
 

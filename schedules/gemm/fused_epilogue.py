@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ...nvgpu import Fragment
-from ...nvgpu.packing import load_global
-from ...nvgpu.statements import Expr, all_of, assign, cast, nvvm, unrolled, variable
+from ...nvgpu.packing import load_global, load_words, unpack
+from ...nvgpu.statements import Expr, all_of, assign, cast, nvvm, registers, unrolled, variable
 from ..core.arguments import Arguments
 from ..core.operand import Operand
 from ..elementwise.fast_math import emit_value
@@ -21,12 +21,31 @@ def epilogue_operands(problem: Gemm) -> list[Operand]:
     return [*(scale for scale in scales if scale), *problem.epilogue_inputs]
 
 
+def _halves(layout: Fragment) -> list[tuple[int, int]]:
+    return [(block, half) for block in range(layout.blocks) for half in range(2)]
+
+
 class FusedEpilogue:
     """Turns the accumulators of one tile into its outputs."""
 
     def __init__(self, arguments: Arguments[Gemm], work: WorkTile) -> None:
         self._arguments, self._problem, self._work = arguments, arguments.problem, work
         self._constants = self._load("", 0, 0, 1)
+        self._by_row: list[Loaded] | None = None
+        self._fetched: dict[str, Expr] = {}  # by name: a register for each pair of a fragment, still packed
+
+    def fetch_ahead(self, layout: Fragment) -> None:
+        """Before the mainloop, which hides their latency, load what each row has, and a matrix of 16-bit inputs."""
+        halves = _halves(layout)
+        self._by_row = [self._load("m", layout.row(*half), 0, 1) for half in halves]
+        matrices = [each for each in epilogue_operands(self._problem) if {"m", "n"} <= set(each.axes)]
+        if len(matrices) != 1 or (operand := matrices[0]).size != 2 or self._problem.vector(operand) < 2:
+            return
+        words = self._fetched[operand.name] = registers(layout.groups * len(halves), "uint32", operand.name)
+        for group in unrolled(layout.groups):
+            for index, half in enumerate(halves):
+                address, inside = self._place(operand, "mn", layout.row(*half), layout.column(group))
+                load_words([words[group * len(halves) + index]], address, inside)
 
     def row(self, sums: Sequence[Sequence[Expr]], row: Expr, column: Expr) -> list[Expr]:
         """The outputs in adjacent columns of a row of the tile, from those columns of each product."""
@@ -43,14 +62,14 @@ class FusedEpilogue:
             return layout
         is_float = "float" in self._problem.out_dtype
         outputs = layout.like("float32" if is_float else "int32", "outputs")
-        halves = [(block, half) for block in range(layout.blocks) for half in range(2)]
-        by_row = [self._load("m", layout.row(*half), 0, 1) for half in halves]
+        halves = _halves(layout)
+        by_row = self._by_row or [self._load("m", layout.row(*half), 0, 1) for half in halves]
         for group in unrolled(layout.groups):
             column = layout.column(group)
             by_column = self._load("n", 0, column, 2)
-            for (block, half), of_row in zip(halves, by_row, strict=True):
+            for index, ((block, half), of_row) in enumerate(zip(halves, by_row, strict=True)):
                 row = layout.row(block, half)
-                loaded = of_row | by_column | self._load("mn", row, column, 2)
+                loaded = of_row | by_column | (self._unpacked(group * len(halves) + index) or self._load("mn", row, column, 2))
                 for at in range(2):
                     products = [each[block, group, half, at] for each in sums]
                     assign(outputs[block, group, half, at], self._value(products, loaded, row, column, at))
@@ -59,7 +78,7 @@ class FusedEpilogue:
 
     def _load(self, varying: str, row: Expr, column: Expr, count: int) -> Loaded:
         """The inputs that vary with just those of m and n."""
-        work, loaded = self._work, {}
+        loaded = {}
         for operand in epilogue_operands(self._problem):
             if set(operand.axes) - {"b"} != set(varying):
                 continue
@@ -67,17 +86,23 @@ class FusedEpilogue:
                 loaded[operand.name] = [self._arguments.value(operand)]
                 continue
             width = min(count, self._problem.vector(operand))
+            places = (self._place(operand, varying, row, column + at) for at in range(0, count if "n" in varying else 1, width))
             loaded[operand.name] = [
                 variable(value, operand.name)
-                for at in range(0, count if "n" in varying else 1, width)
-                for value in load_global(
-                    self._arguments.address(operand, b=work.batch, m=work.row + row, n=work.column + column + at),
-                    width,
-                    operand.dtype,
-                    all_of(*(work.has(axis, row if axis == "m" else column + at) for axis in varying)),
-                )
+                for address, inside in places
+                for value in load_global(address, width, operand.dtype, inside)
             ]
         return loaded
+
+    def _place(self, operand: Operand, varying: str, row: Expr, column: Expr) -> tuple[Expr, Expr]:
+        """The address of an element, and whether it exists."""
+        work = self._work
+        address = self._arguments.address(operand, b=work.batch, m=work.row + row, n=work.column + column)
+        return address, all_of(*(work.has(axis, row if axis == "m" else column) for axis in varying))
+
+    def _unpacked(self, pair: Expr) -> Loaded:
+        fetched = (each for each in self._problem.epilogue_inputs if each.name in self._fetched)
+        return {each.name: unpack([self._fetched[each.name][pair]], 2, each.dtype) for each in fetched}
 
     def _value(self, sums: list[Expr], loaded: Loaded, row: Expr, column: Expr, at: int) -> Expr:
         problem, work = self._problem, self._work

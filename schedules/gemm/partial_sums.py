@@ -46,7 +46,7 @@ class PartialSums:
                             nvvm.store(self._address_of(product, m, n), values, space=NVVMMemorySpace.Shared)
 
     def add_and_store(self, work: WorkTile) -> None:
-        """All threads of the cluster share this work, after a `cta.sync()`."""
+        """All threads of the cluster share this work, after a `cta.sync_shared()`."""
         cta, problem = self.cta, self.arguments.problem
         width = min(4, problem.vector(problem.out))
         per_row, epilogue = self.tile[1] // width, self.epilogue(self.arguments, work)

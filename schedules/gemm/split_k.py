@@ -84,12 +84,18 @@ class SplitKTemplate(GemmTemplate[SplitKConfigT]):
     @staticmethod
     def split_effort(model: Model, config: SplitKConfigT, resident: int, step: Callable[[int], float]) -> Effort:
         """`resident` CTAs fit an SM. `step(together)` is a step of the mainloop, while so many share each."""
-        constants, tile, tiles = model.constants, config.tile_m * config.tile_n, model.tiles(config.tile_m, config.tile_n)
+        constants, tile, tiles = (
+            model.constants,
+            config.tile_m * config.tile_n,
+            model.tiles(config.tile_m, config.tile_n),
+        )
         each_sm = ceil_div(tiles * config.split_k, model.usable_sms(config.split_k))
         together = min(each_sm, resident)
         steps = ceil_div(model.sizes.k, (config.tile_k or default_depth(model.problem)) * config.split_k)
         outputs = min(config.tile_m, model.sizes.m) * config.tile_n
-        own = outputs * (constants.exchanged_output * model.products + constants.instruction * model.instructions_per_output)
+        own = outputs * (
+            constants.exchanged_output * model.products + constants.instruction * model.instructions_per_output
+        )
         ending = constants.exchange + constants.written_sum * model.products * tile + own / math.sqrt(config.split_k)
         ending += 2 * constants.cluster_start * (config.split_k > 1)
         cycles = each_sm * step(together) * steps + (ceil_div(each_sm, together) - 1) * (ending + constants.restart)

@@ -9,7 +9,7 @@ from support.gemms import rounded, target
 
 import tirx_cuda
 from tirx_cuda.frontends.calls import Options, pose
-from tirx_cuda.frontends.tensors import describe
+from tirx_cuda.frontends.tensors import Description, fields_of
 from tirx_cuda.schedules import HopperConfig
 
 pytestmark = pytest.mark.filterwarnings("ignore::tirx_cuda.FallbackWarning")
@@ -105,7 +105,8 @@ def test_merged_batch_axes_reach_every_element_once(data):
     sizes = data.draw(st.lists(st.integers(1, 3), max_size=3))
     m, n, k = (data.draw(st.integers(1, 3)) for _ in range(3))
     a, b = operand((m, k)), operand((k, n))
-    call = pose({"a": describe("a", a), "b": describe("b", b)}, Options(None, None, None, None, 8, None, False, False))
+    tensors = {name: Description.of(fields_of(name, each)) for name, each in (("a", a), ("b", b))}
+    call = pose(tensors, Options(None, None, None, None, 8, None, False, False))
     out = np.zeros(call.out_shape, np.float16)
 
     def view(name, array, axes, offsets):
@@ -262,3 +263,14 @@ def test_refusals(arguments, message):
 def test_numpy_arrays_are_never_simulated_unasked():
     with pytest.raises(tirx_cuda.Error, match="a is not on a GPU"):
         tirx_cuda.matmul(A, B)
+
+
+def test_after_a_warm_up_no_m_compiles_or_plans(monkeypatch):
+    weight, kernels = np.zeros((6144, 4096), "float16").T, set()
+    monkeypatch.setattr(tirx_cuda.Kernel, "simulate", lambda kernel, *_: kernels.add(kernel))
+    tirx_cuda.matmul(np.zeros((40, 4096), "float16"), weight, simulate="tirx_cuda/h100", warm_up=True)
+    monkeypatch.setattr("tirx_cuda.backend.artifact.build", None)
+    monkeypatch.setattr("tirx_cuda.schedules.gemm.template.model_of", None)
+    for m in (*range(1, 70, 7), *range(70, 9000, 111)):
+        tirx_cuda.matmul(np.zeros((m, 4096), "float16"), weight, simulate="tirx_cuda/h100")
+    assert 3 <= len(kernels) <= 6

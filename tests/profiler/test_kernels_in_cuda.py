@@ -84,30 +84,32 @@ FMA = """(float* out, int count) {
 
 @pytest.mark.parametrize(("operation", "per_cycle"), [("sums[j] * sums[j] + 1.5f", 128), ("__sinf(sums[j])", 16)])
 def test_a_loop_with_no_access_runs_at_the_guides_rate(operation, per_cycle):
-    once, twice = (profile(FMA.replace("OPERATION", operation), floats(4096), np.int32(n), block=512) for n in (256, 512))
+    once, twice = (
+        profile(FMA.replace("OPERATION", operation), floats(4096), np.int32(n), block=512) for n in (256, 512)
+    )
     assert 1 <= (cycles(twice) - cycles(once)) / (256 * 8 * 512 / per_cycle) < 1.15  # the loop has its own instructions
 
 
 @pytest.mark.parametrize(("n", "measured"), [(16, 20.7), (256, 129.3)])
 def test_wgmma_takes_the_cycles_that_flash_vla_measured(n, measured):
-    registers, count = range(n // 2), 200
+    sums, count = ",".join(f"%{r}" for r in range(n // 2)), 200
+    operands = ",".join(f'"+f"(d[{r}])' for r in range(n // 2))
     source = f"""(float* out, long long descriptor, int count) {{
         float d[{n // 2}];
         int i = 0;
         #pragma unroll 1
         do {{
             asm volatile("wgmma.fence.sync.aligned;");
-            asm volatile("wgmma.mma_async.sync.aligned.m64n{n}k16.f32.f16.f16 {{{",".join(f"%{r}" for r in registers)}}},"
-                "%{n // 2}, %{n // 2}, 1, 1, 1, 0, 0;" : {",".join(f'"+f"(d[{r}])' for r in registers)} : "l"(descriptor));
+            asm volatile("wgmma.mma_async.sync.aligned.m64n{n}k16.f32.f16.f16 {{{sums}}},"
+                "%{n // 2}, %{n // 2}, 1, 1, 1, 0, 0; wgmma.commit_group.sync.aligned;" : {operands} : "l"(descriptor));
         }} while (++i < count);
-        asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-        asm volatile("" : "+f"(d[0]));
+        asm volatile("wgmma.wait_group.sync.aligned 0;" : {operands} :: "memory");
         out[threadIdx.x] = d[0];
     }}"""
     once, twice = (profile(source, floats(128), np.int64(64), np.int32(each), block=128) for each in (count, 2 * count))
     assert "serialised" not in str(once)
     assert (cycles(twice) - cycles(once)) / count == pytest.approx(measured, rel=0.05)
-    waits = source.replace("(descriptor));", '(descriptor)); out[i] = d[1];')
+    waits = source.replace("(descriptor));", "(descriptor)); out[i] = d[1];")
     serialised = profile(waits, floats(256), np.int64(64), np.int32(count), block=128)
     assert "serialised wgmma at PTX line" in str(serialised)
     assert cycles(serialised) > cycles(once) + 30 * count
@@ -148,7 +150,7 @@ def test_the_l2_holds_what_ctas_share_and_what_the_last_launch_left():
 
 def test_what_selftest_measured_replaces_the_constants(tmp_path, monkeypatch):
     before = read(264, 16, 264).seconds
-    values = f'{{"dram_tma_bytes_per_second": 1e12, "launch_seconds": 5e-6}}'
+    values = '{"dram_tma_bytes_per_second": 1e12, "launch_seconds": 5e-6}'
     (measured := tmp_path / "constants.jsonl").write_text(f'{{"part": "h100", "sms": 132, "values": {values}}}\n')
     monkeypatch.setattr(rates, "_MEASURED", measured)
     assert before < read(264, 16, 264).seconds == pytest.approx(5e-6 + 264 * 16 * 8192 / 1e12, rel=0.05)
@@ -205,7 +207,7 @@ def test_a_cta_may_wait_for_another():
 
 def test_bad_launches_are_refused():
     arguments = floats(1024), floats(1024), np.int32(32), np.int32(1)
-    with pytest.raises(TargetError, match="for sm_90a, which .* cannot run"):
+    with pytest.raises(TargetError, match=r"for sm_90a, which .* cannot run"):
         profile(TRANSPOSE, *arguments, target="tirx_cuda/b200")
     with pytest.raises(TargetError, match="not a target"):
         profile(TRANSPOSE, *arguments, target="h100")
@@ -214,6 +216,8 @@ def test_bad_launches_are_refused():
     with pytest.raises(InvalidArgumentError, match="bytes of shared memory, but"):
         profile(TRANSPOSE, *arguments, arch="sm_80", target="tirx_cuda/a100", shared_bytes=200_000)
     with pytest.raises(InvalidArgumentError, match="registers"):
-        profile(FMA.replace("8", "100").replace("OPERATION", "sums[99 - j] * sums[j]"), floats(9), np.int32(1), block=1024)
+        profile(
+            FMA.replace("8", "100").replace("OPERATION", "sums[99 - j] * sums[j]"), floats(9), np.int32(1), block=1024
+        )
     with pytest.raises(sim.StepLimitError):
-        profile("(int* out) { for (;;) asm volatile(\"bar.sync 0;\"); }", floats(1), max_steps=1000)
+        profile('(int* out) { for (;;) asm volatile("bar.sync 0;"); }', floats(1), max_steps=1000)

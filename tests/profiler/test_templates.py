@@ -93,7 +93,9 @@ def test_the_timeline(tmp_path):
     assert all(before[1] <= after[0] for spans in tracks.values() for before, after in itertools.pairwise(spans))
     assert max(spans[-1][1] for spans in tracks.values()) == pytest.approx(estimate.seconds * 1e9, rel=0.15)
     assert {"warp 0 (wgmma, stores)", "warp 8 (TMA loads)", "tensor cores", "TMA"} <= set(names.values())
-    assert any(event["name"] == "waits for `stages.pipeline.full`" and ".py:" in event["args"]["line"] for event in events)
+    assert any(
+        event["name"] == "waits for `stages.pipeline.full`" and ".py:" in event["args"]["line"] for event in events
+    )
 
     estimate.save_trace(tmp_path / "trace.png")
     assert (tmp_path / "trace.png").read_bytes().startswith(b"\x89PNG")

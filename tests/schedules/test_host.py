@@ -1,5 +1,8 @@
 """The host code: what it refuses, and which kernel it picks."""
 
+import itertools
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from support.gemms import assert_exact, target
@@ -14,21 +17,23 @@ SMALL = HopperConfig(tile_m=64, tile_n=64, consumers=1)
 def test_one_build_serves_every_m():
     problem = Gemm(m=None, n=4096, k=4096, b_layout="nk")
     variants = tirx_cuda.compile(problem, "tirx_cuda/h100").variants
-    assert 2 <= len(variants) <= 5
+    assert 2 <= len(variants) <= 6
     assert isinstance(variants[0].config, SplitConfig)
     assert (variants[-1].when, variants[-1].config.tile_m * variants[-1].config.tile_n) == ("otherwise", 128 * 256)
 
 
-def test_each_variant_runs_up_to_its_limit():
+def test_each_variant_runs_up_to_its_limit(monkeypatch):
+    first, second, third = (replace(SMALL, stages=stages) for stages in (2, 3, 4))
+    ranges = ((8, first), (16, third), (32, second), (48, first), (64, second), (None, third))
+    monkeypatch.setattr("tirx_cuda.planning.choice.estimated_ranges", lambda *_: ranges)
     problem = Gemm(m=None, n=72, k=128, b_layout="nk")
     kernel = tirx_cuda.compile(problem, target())
-    assert len(kernel.variants) > 1
+    whens = ["m <= 8 or 32 < m <= 48", "16 < m <= 32 or 48 < m <= 64", "otherwise"]
+    assert [variant.when for variant in kernel.variants] == whens
     assert assert_exact(problem, kernel=kernel, m=0) == ()
-    assert assert_exact(problem, kernel=kernel, m=1) == kernel.variants[:1]
-    for variant, following in zip(kernel.variants, kernel.variants[1:], strict=False):
-        limit = int(variant.when.removeprefix("m <= "))
-        assert assert_exact(problem, kernel=kernel, m=limit) == (variant,)
-        assert assert_exact(problem, kernel=kernel, m=limit + 1) == (following,)
+    for (limit, config), (_, following) in itertools.pairwise(ranges):
+        for rows, expected in ((limit, config), (limit + 1, following)):
+            assert [variant.config for variant in assert_exact(problem, kernel=kernel, m=rows)] == [expected]
 
 
 def test_symbolic_n_and_k_take_any_value():

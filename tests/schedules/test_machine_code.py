@@ -9,11 +9,13 @@ import tirx_cuda
 from tirx_cuda import Epilogue, Gemm
 from tirx_cuda.backend.targets import CHIPS
 from tirx_cuda.planning.choice import best_config
+from tirx_cuda.schedules import BlackwellConfig, HopperConfig
 from tirx_cuda.suites.goals import shipped_shapes
 from tirx_cuda.tuning.shapes import describe
 
 # For each wgmma, in a minimal hand-written TIRx kernel of the same tile: 439 instructions for 32.
 REFERENCE_INSTRUCTIONS_PER_WGMMA = 439 / 32
+MOST_CODE_BYTES = 50_000
 FLOAT8 = {"dtype": "float8_e4m3fn"}
 KINDS = {
     "B stored [K, N]": {"b_layout": "kn", "out_dtype": "float32"},
@@ -41,6 +43,7 @@ def suite(chip):
 def test_the_suites_have_no_spill_and_no_serialised_wgmma(chip, problem):
     kernel = tirx_cuda.compile(problem, f"tirx_cuda/{chip}")
     sass.assert_clean(kernel)
+    assert "MEMBAR.ALL.GPU" not in (code := kernel.sass) and code.count(";\n") * 16 <= MOST_CODE_BYTES
     assert ({"h100": "wgmma.mma_async", "b200": "tcgen05.mma"}[chip] in kernel.ptx) == isinstance(problem, Gemm)
 
 
@@ -61,8 +64,33 @@ def test_a_large_square_uses_all_of_hopper_in_a_short_loop():
     assert len(loop) / sum("HGMMA" in line for line in loop) <= REFERENCE_INSTRUCTIONS_PER_WGMMA
 
 
+def test_a_bias_and_a_gelu_take_at_most_15_instructions_for_each_output():
+    plain, fused = (
+        tirx_cuda.compile(Gemm(m=4096, n=3072, k=768, b_layout="nk", epilogue=each), "tirx_cuda/h100", HopperConfig())
+        for each in (None, Epilogue.named(bias="bfloat16", activation="gelu"))
+    )
+    assert len(sass.instructions(fused.cubin)) - len(sass.instructions(plain.cubin)) <= 15 * 128
+
+
+def test_a_residual_and_row_scales_are_loaded_before_the_mainloop():
+    problem = Gemm(
+        m=4096, n=4096, k=1024, b_layout="nk", dtype="int8", a_scale="row", epilogue=Epilogue.named(residual="bfloat16")
+    )
+    kernel = tirx_cuda.compile(problem, "tirx_cuda/h100", HopperConfig())
+    sass.assert_clean(kernel)
+    before, _, after = kernel.sass.partition("GMMA")
+    assert (before.count("LDG.E"), after.count("LDG.E")) == (64 + 2, 0)
+
+
+@pytest.mark.parametrize(("chip", "config"), [("h100", HopperConfig()), ("b200", BlackwellConfig())], ids=str)
+def test_weights_that_one_row_of_tiles_reads_are_prefetched_and_evicted_first(chip, config):
+    few, many = (tirx_cuda.compile(Gemm(m=m, n=4096, k=512), f"tirx_cuda/{chip}", config).ptx for m in (100, 300))
+    assert [(each in few, each in many) for each in ("bulk.prefetch.tensor", "L2::cache_hint")] == [(True, False)] * 2
+
+
 @pytest.mark.parametrize("chip", ["a100", "rtx5090"])
 def test_the_portable_template_is_clean_too(chip):
     kernel = tirx_cuda.compile(Gemm(m=4096, n=4096, k=4096), f"tirx_cuda/{chip}")
     sass.assert_clean(kernel)
     assert {"HMMA", "LDGSTS", "LDSM"} <= sass.opcodes(kernel.cubin)
+    assert chip != "a100" or kernel.variants[0].registers <= 128  # so that two CTAs share an SM

@@ -45,7 +45,7 @@ def observe_launch(
         raise TargetError(f"The PTX is for {program.target}, which the {chip.part.upper()} ({chip.arch}) cannot run.")
     if (shared := program.sizes["shared"] + shared_bytes) > chip.shared_bytes:
         raise InvalidArgumentError(
-            f"{program.name} needs {shared} bytes of shared memory, but the {chip.part.upper()} has {chip.shared_bytes}."
+            f"{program.name} needs {shared} bytes of shared memory, but the chip has {chip.shared_bytes}."
         )
     machine_code, launch = _machine_code(ptx, chip.arch, program.name), Launch(shape, args, names, max_steps)
     return observe(ptx, program.name, machine_code, launch, profiler_rates(chip), dependent=dependent, warm=warm_l2)

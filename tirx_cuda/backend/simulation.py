@@ -207,13 +207,14 @@ class Simulation:
         self._function = artifact.build_host(tvm.IRModule(functions))[artifact.function_name]
 
     def run(self, arguments: Sequence[Any], launcher: Launcher, *, packs: bool = True) -> list[str]:
-        """Returns the names of the kernels that were launched. Only what reads their values needs narrow floats packed."""
+        """Returns the names of the kernels that were launched. `packs` is for 4- and 6-bit floats."""
         for index, argument in enumerate(arguments):
             if not isinstance(argument, np.ndarray | np.number | int | float):
                 raise InvalidArgumentError(
                     f"Argument {index} is a {type(argument).__name__}, but the simulator takes NumPy arrays and numbers."
                 )
-        arguments = [_packed(each) if packs and isinstance(each, np.ndarray) else each for each in arguments]
+        if packs:
+            arguments = [_packed(each) if isinstance(each, np.ndarray) else each for each in arguments]
         arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
         tensors = {id(array): _as_cuda_tensor(array) for array in arrays}
         passed = [ctypes.c_void_p(ctypes.addressof(tensors[id(a)])) if id(a) in tensors else a for a in arguments]

@@ -62,9 +62,9 @@ def cached_kernel(
     return Kernel(artifact.build(key, target, make_once), make_once, choices, outputs)
 
 
-def checked_plan(problem: Problem, chip: Chip, config: Config | None = None) -> Plan:
+def checked_plan(problem: Problem, chip: Chip, config: Config | None = None, *, is_shared: bool = False) -> Plan:
     """The plan, with a warning if the chip's fastest instruction goes unused and nobody asked for that."""
-    plan = planning.plan(problem, chip, config)
+    plan = planning.shared_plan(problem, chip) if is_shared else planning.plan(problem, chip, config)
     if config is None and (reason := why_slow(problem, plan, chip)):
         name = "matmul" if isinstance(problem, Gemm) else type(problem).__name__
         warnings.warn(

@@ -1,7 +1,9 @@
 """`matmul`: a product in one call."""
 
+import functools
 import logging
 from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,11 +21,11 @@ from ..schedules.core.arguments import Arguments, HostLoop, Tensor
 from ..schedules.core.host import build_function, pointer_to
 from ..schedules.core.operand import Operand
 from ..schedules.core.plan import Plan
-from ..schedules.core.registry import remembered, why_not
+from ..schedules.core.registry import legal_configs, remembered, why_not
 from ..schedules.core.template import Config
 from .calls import Options, pose
 from .compiling import cached_kernel, checked_plan
-from .tensors import Description, as_array, describe, empty_like
+from .tensors import Description, as_array, empty_like, fields_of
 
 _log = logging.getLogger("tirx_cuda")
 
@@ -54,11 +56,12 @@ def matmul(
     fast_accumulate: bool = False,
     config: Config | None = None,
     simulate: Any = None,
+    warm_up: bool = False,
 ) -> Any:
     """`activation(a @ b + bias) + residual`, with NumPy's shapes and any strides, as a tensor of `a`'s library.
 
     With `b2` it is `activation(a @ b + bias) * (a @ b2 + bias2) + residual`. `simulate` names a target, and runs
-    its kernel on NumPy arrays. docs/matmul.md has the rest.
+    its kernel on NumPy arrays. `warm_up` also compiles the kernels for every other M. docs/matmul.md has the rest.
     """
     tensors = {
         "a": a,
@@ -76,15 +79,13 @@ def matmul(
         "residual": residual,
         "out": out,
     }
-    given = tuple(
-        (name, describe(name, each)) for name, each in tensors.items() if each is not None or name in ("a", "b")
-    )
-    options = Options(activation, out_dtype, a_dtype, b_dtype, b_zero_point, group_size, tf32, fast_accumulate)
+    given = [(name, fields_of(name, each)) for name, each in tensors.items() if each is not None or name in ("a", "b")]
+    options = activation, out_dtype, a_dtype, b_dtype, b_zero_point, group_size, tf32, fast_accumulate
     simulated = None if simulate is None else targets.chip_of(targets.resolve(simulate))
     try:
-        prepared = _prepare(given, options, config, simulated, planning.generation())
+        prepared = _prepare(tuple(given), options, config, simulated, bool(warm_up), planning.generation())
     except TypeError:
-        _require_plain(options._asdict() | {"config": config})
+        _require_plain(Options(*options)._asdict() | {"config": config})
         raise
     if out is None:
         out = tensors["out"] = empty_like(a, prepared.out_shape, prepared.out_dtype)
@@ -117,18 +118,18 @@ class _Prepared(NamedTuple):
 
 @remembered
 def _prepare(
-    given: tuple[tuple[str, Description], ...],
-    options: Options,
+    given: tuple[tuple[str, tuple[Any, ...]], ...],
+    options: tuple[Any, ...],
     config: Config | None,
     simulated: Chip | None,
+    warm_up: bool,
     _generation: int,
 ) -> _Prepared:
-    tensors = dict(given)
-    problem, views, out_shape = pose(tensors, options)
+    tensors = {name: Description.of(fields) for name, fields in given}
+    problem, views, out_shape = pose(tensors, Options(*options))
     chip = simulated or _chip_of(tensors)
     if problem.is_empty or 0 in out_shape:
         return _Prepared((), None, (), out_shape, problem.out_dtype)
-    plan = checked_plan(problem, chip, config)
     # The kernel is for any M and batch, so that calls which get the same config share it.
     general = replace(problem, m=None, batch=None)
     if general.ragged_operands():
@@ -136,16 +137,28 @@ def _prepare(
     # Where K is the rows of both operands, as in a weight's gradient, it counts tokens, and so varies as M does.
     if problem.k and (problem.a_layout[-1], problem.b_layout[-1]) == ("m", "n") and not problem.scale_depth:
         general = replace(general, k=None)
+    is_shared = config is None and _has_varying_rows(problem, general, chip)
+    plan = checked_plan(problem, chip, config, is_shared=is_shared)
     if any(why_not(general, each, chip) for _, each in plan.ranges):  # an author's template may need every extent
         general = problem
     ranks = tuple(len(tensors[each.name].shape if each.name in tensors else out_shape) for each in problem.operands)
-    kernel = _kernel(general, plan, chip, ranks, len(views.loops))
+    others = planning.shared_ranges(problem, chip) if warm_up and is_shared else ()
+    plans = dict.fromkeys([plan, *(Plan(((None, each),)) for _, each in others if not why_not(general, each, chip))])
+    with ThreadPoolExecutor() as pool:  # the toolchain's part of each runs outside Python's lock
+        build = functools.partial(_kernel, general, chip=chip, ranks=ranks, loop_count=len(views.loops))
+        kernel, *_ = (pool.map if others else map)(build, plans)
     _log.info("matmul %s runs %s", problem, kernel.variants[0])
     sizes = [views.axes[axis].extent for axis, extent in general.extents.items() if extent is None]
     strides = [views.axes[axis].stride(each.name) for each in problem.operands for axis in _free_axes(each)]
     names = tuple(each.name for each in problem.operands)
     loops = [number for loop in views.loops for number in (loop.extent, *map(loop.stride, names))]
     return _Prepared(names, kernel, (*sizes, *strides, *loops), out_shape, problem.out_dtype)
+
+
+def _has_varying_rows(problem: Gemm, general: Gemm, chip: Chip) -> bool:
+    """Whether it looks like a weight that meets many counts of tokens. If a batch or K varies too, M decides little."""
+    is_layer = general.m is None and general.k is not None and (problem.grouping or not problem.batched)
+    return bool(is_layer) and any(legal_configs(problem.dispatching_at(None), chip))
 
 
 def _chip_of(tensors: dict[str, Description]) -> Chip:

@@ -21,21 +21,27 @@ class Description(NamedTuple):
     misalignment: int  # the address modulo 16
     gpu: int | None
 
+    @classmethod
+    def of(cls, fields: tuple[Any, ...]) -> "Description":
+        return cls(tuple(fields[0]), *fields[1:])
 
-def describe(name: str, tensor: Any) -> Description:
-    if is_from("torch", "Tensor", tensor):
-        if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+
+def fields_of(name: str, tensor: Any) -> tuple[Any, ...]:
+    """Those of its `Description`. Every call pays for this, and a plain tuple is quicker to make."""
+    if (torch := sys.modules.get("torch")) and isinstance(tensor, torch.Tensor):
+        if tensor.requires_grad and torch.is_grad_enabled():
             raise InvalidArgumentError(
                 f"{name} requires a gradient, which this function would drop. Use tirx_cuda.torch, or torch.no_grad()."
             )
-        if sys.modules["torch"].autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        forward = torch.autograd.forward_ad
+        if forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None:
             raise InvalidArgumentError(f"{name} has a tangent, which this function would drop. Use tirx_cuda.torch.")
         if tensor.is_neg():
             raise InvalidArgumentError(
                 f"{name} is negated lazily, which its memory does not show. Pass .resolve_neg()."
             )
         gpu = tensor.get_device() if tensor.is_cuda else None
-        return Description(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.data_ptr() % 16, gpu)
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.data_ptr() % 16, gpu
     if isinstance(tensor, np.ndarray):  # its DLPack has no bfloat16
         strides = tuple(stride // tensor.itemsize for stride in tensor.strides)
         return Description(tensor.shape, strides, tensor.dtype, tensor.ctypes.data % 16, None)

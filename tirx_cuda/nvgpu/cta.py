@@ -15,6 +15,7 @@ from tvm.tirx.script import builder as T
 from ..backend import shared_pieces
 from ..backend.chips import resident_clusters
 from ..backend.sm_count import sm_count
+from ..enums.llvm import AtomicOrdering
 from ..enums.nvvm import GridDepActionKind, SetMaxRegisterAction, ShflKind
 from ..errors import InvalidArgumentError
 from ..workarounds import Piece
@@ -117,6 +118,15 @@ class Cta(Piece):
             nvvm.warp_sync()
             nvvm.barrier(0)
 
+    def sync_shared(self) -> None:
+        """The same, but it passes on only what each CTA wrote to its own shared memory, which takes a lighter fence."""
+        if self.cluster == 1:
+            self.sync()
+            return
+        nvvm.fence_shared_cluster(ordering=AtomicOrdering.release)
+        nvvm.cluster_arrive(relaxed=True, aligned=False)
+        nvvm.cluster_wait(aligned=False)
+
     def named_barrier(self, threads: int, barrier: Expr = 1) -> None:
         """Wait for that many threads of this CTA, in whole warps, at one of the barriers 1 to 15."""
         nvvm.barrier(barrier, threads)
@@ -140,7 +150,10 @@ class Cta(Piece):
                     self._start()
                     yield
                     if self.cluster > 1:
-                        self.sync()  # a peer may still be arriving on our barriers, or reading our memory
+                        # A peer may still be arriving on our barriers, or reading our memory. A release would
+                        # also wait until all stores to global memory have landed.
+                        nvvm.cluster_arrive(relaxed=True, aligned=False)
+                        nvvm.cluster_wait(aligned=False)
         finally:
             outermost_frame.reset(token)
 

@@ -72,8 +72,12 @@ def load_shared(address: Expr, count: int, dtype: str, space: NVVMMemorySpace = 
 def load_global(address: Expr, count: int, dtype: str, inside: Expr = True) -> list[Expr]:
     """`count` values in one access, unpacked. They are zero unless `inside`."""
     words = _words(count * size_of(dtype), dtype)
+    load_words(words, address, inside)
+    return unpack(words, count, dtype)
+
+
+def load_words(words: Sequence[Expr], address: Expr, inside: Expr) -> None:
     if inside is True:
         nvvm.load(words, address)
     else:
         nvvm.load_or_zero(words, address, inside)
-    return unpack(words, count, dtype)

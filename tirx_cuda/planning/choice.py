@@ -4,6 +4,8 @@ import json
 import math
 from typing import Any
 
+import numpy as np
+
 from ..backend import cache
 from ..backend.chips import Chip
 from ..backend.rates import rates_of
@@ -23,8 +25,10 @@ from ..schedules.core.registry import (
 )
 from ..schedules.core.template import Config, OutOfScope
 from . import keys, records
-from .ranges import SAMPLED_ROWS, choose_ranges, config_for
+from .ranges import ESTIMATED_ROWS, SAMPLED_ROWS, config_for, ranges_by_waves
 from .records import generation as generation
+
+_BETWEEN = (192, 384, 640, 1408)  # more rows whose best configs are tried at all others
 
 
 def ranking(problem: Problem, chip: Chip) -> list[tuple[float, Config]]:
@@ -116,6 +120,17 @@ def plan(problem: Problem, chip: Chip, config: Config | None = None) -> Plan:
     return Plan(ranges, _general(problem, chip) if usual_extents(problem) else None)
 
 
+def shared_plan(problem: Problem, chip: Chip) -> Plan:
+    """For one extent of the dispatch axis, one of the few configs that serve all. So a new extent seldom compiles."""
+    config = recorded_config(problem, chip) or config_for(shared_ranges(problem, chip), problem.dispatch_extent)
+    return plan(problem, chip) if why_not(problem, config, chip) else Plan(((None, config),))
+
+
+def shared_ranges(problem: Problem, chip: Chip) -> Ranges:
+    general = problem.dispatching_at(None)
+    return records.find(general, chip) or estimated_ranges(general, chip)
+
+
 def _general(usual: Problem, chip: Chip) -> Config | None:
     """For rows of any length, and for a reduction over nothing."""
     if (problem := usual.for_any_length()) is None:
@@ -144,12 +159,10 @@ def estimated_ranges(problem: Problem, chip: Chip) -> Ranges:
 
 
 def _ranges_by_estimates(problem: Problem, chip: Chip) -> Ranges:
-    samples = [problem.dispatching_at(extent) for extent in SAMPLED_ROWS]
-    winners = [_estimated_best(sample, chip, problem) for sample in samples]
-    seconds = {config: [estimate(sample, config, chip) for sample in samples] for config in dict.fromkeys(winners)}
-    least = [seconds[winner][index] for index, winner in enumerate(winners)]
-    losses = {
-        config: [1 if each == best else each / max(best, 1e-12) for each, best in zip(own, least, strict=True)]
-        for config, own in seconds.items()
-    }
-    return choose_ranges(winners[-1], losses)
+    samples = {extent: problem.dispatching_at(extent) for extent in ESTIMATED_ROWS}
+    winners = dict.fromkeys(_estimated_best(samples[extent], chip, problem) for extent in (*SAMPLED_ROWS, *_BETWEEN))
+    seconds = np.array([[estimate(sample, config, chip) for config in winners] for sample in samples.values()])
+    if not np.isfinite(seconds).all():  # an author's template with no estimate
+        return ((None, _estimated_best(samples[ESTIMATED_ROWS[-1]], chip, problem)),)
+    seconds = np.maximum(seconds, 1e-12)
+    return ranges_by_waves(dict(zip(winners, (seconds.T / seconds.min(axis=1)).tolist(), strict=True)))

@@ -3,7 +3,9 @@
 import functools
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
 
 from ..schedules.core.plan import Ranges
 from ..schedules.core.template import Config
@@ -12,6 +14,12 @@ SAMPLED_ROWS = (16, 32, 64, 128, 256, 512, 1024, 2048, 8192)
 _WEIGHTS = (5, *[1] * (len(SAMPLED_ROWS) - 1))  # the first sample stands for 1, 2, 4 and 8 rows too
 _MAX_RANGES = 4
 _WORTH_A_KERNEL = 0.1  # the least that another kernel must save, as a share of one sample's time
+
+# Estimates are cheap, so they are taken wherever a count of tiles can change. Each also stands for fewer rows.
+ESTIMATED_ROWS = (8, 16, 32, 48, 64, 96, *range(128, 1024, 64), *range(1024, 4096, 128), *range(4096, 8193, 512))
+MOST_KERNELS = 6
+_SHARPNESS = 12  # losses are averaged at this power, so that the worst count most
+_WORTH_ESTIMATED, _WORTH_A_RANGE = 0.01, 1.02
 
 
 def choose_ranges(last: Config, losses: Mapping[Config, Sequence[float]]) -> Ranges:
@@ -37,6 +45,31 @@ def choose_ranges(last: Config, losses: Mapping[Config, Sequence[float]]) -> Ran
     return tuple(
         (SAMPLED_ROWS[stop - 1] if stop < count else None, best_for(start, stop)[1]) for start, stop in spans(cuts)
     )
+
+
+def ranges_by_waves(losses: Mapping[Config, Sequence[float]]) -> Ranges:
+    """The few configs that together lose least, each where it is best. `losses` are at `ESTIMATED_ROWS`."""
+    table, configs = np.array(list(losses.values())) ** _SHARPNESS, list(losses)
+    # Powers of two are what most calls have, and the last of them stands for all above it.
+    weights = np.array([1 + 3 * (rows.bit_count() == 1) for rows in ESTIMATED_ROWS[:-1]] + [16])
+
+    def loss(chosen: Iterable[int]) -> float:
+        return float(np.average(table[list(chosen)].min(axis=0), weights=weights) ** (1 / _SHARPNESS))
+
+    def with_one_more(chosen: list[int]) -> list[int]:
+        return min(([*chosen, index] for index in range(len(configs))), key=loss)
+
+    chosen = with_one_more([])
+    while len(chosen) < MOST_KERNELS and loss(more := with_one_more(chosen)) < loss(chosen) - _WORTH_ESTIMATED:
+        for _ in more:  # an earlier pick may have been a compromise that is no longer needed
+            more = with_one_more(more[1:])
+        chosen = more
+    best: list[int] = []
+    for column in table.T[::-1]:
+        least = min(chosen, key=column.__getitem__)
+        best.append(best[-1] if best and column[best[-1]] < column[least] * _WORTH_A_RANGE**_SHARPNESS else least)
+    ends = zip([*ESTIMATED_ROWS[:-1], None], best[::-1], [*best[-2::-1], None], strict=True)
+    return tuple((limit, configs[index]) for limit, index, following in ends if index != following)
 
 
 def config_for(ranges: Ranges, rows: int | None) -> Config:

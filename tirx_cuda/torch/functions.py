@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from ..errors import InvalidArgumentError
 from . import gradients
+from .operators import needs_no_dispatcher, run_directly
 
 
 def _autocast(tensor: Any) -> Any:
@@ -34,13 +36,14 @@ def _hides_saved_tensors() -> bool:
 
 
 def _is_autocast(tensor: Tensor) -> bool:
-    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+    return bool(not tensor.is_meta and torch.is_autocast_enabled("cuda" if tensor.is_cuda else tensor.device.type))
 
 
 def _traced(function: Any, *arguments: Any, **options: Any) -> Any:
     """`torch.fx`'s node for the call, or None outside its tracing."""
-    if proxies := [each for each in (*arguments, *options.values()) if isinstance(each, torch.fx.Proxy)]:
-        return proxies[0].tracer.create_proxy("call_function", function, arguments, options)
+    for each in (*arguments, *options.values()):
+        if isinstance(each, Proxy):
+            return each.tracer.create_proxy("call_function", function, arguments, options)
     return None
 
 
@@ -79,7 +82,10 @@ def matmul(
         return _on_nested(a, lambda rows: matmul(rows, b, **options, out_dtype=out_dtype, tf32=tf32))
     if _is_autocast(a):
         a, b, b2 = _autocast(a), _autocast(b), _autocast(b2)
-    return gradients.dense(a, b, bias, b2, bias2, residual, activation, out_dtype, tf32 and a.dtype == torch.float32)
+    tf32 = tf32 and a.dtype == torch.float32
+    if needs_no_dispatcher(a, b, bias, b2, bias2, residual):
+        return run_directly(a, b, **options, out_dtype=out_dtype, tf32=tf32)
+    return gradients.dense(a, b, bias, b2, bias2, residual, activation, out_dtype, tf32)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:

@@ -26,6 +26,7 @@ _PARAMETERS = {
     "grouped_matmul": f"Tensor a, Tensor b, Tensor group_sizes, {_SCALES}, {_EPILOGUE}, int? group_size=None",
 }
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _library = torch.library.Library("tirx_cuda", "DEF")
 _simulated: ContextVar[Any] = ContextVar("simulated", default=None)
 
@@ -38,6 +39,40 @@ def simulate(target: Any) -> Iterator[None]:
         yield
     finally:
         _simulated.reset(token)
+
+
+def needs_no_dispatcher(*tensors: Any) -> bool:
+    """Whether nothing would see the operator on its way to our code. That way takes longer than a small kernel."""
+    if torch.compiler.is_compiling() or _is_watched():
+        return False
+    needs_graph, is_simulated = torch.is_grad_enabled(), _simulated.get() is not None
+    for each in tensors:
+        if each is not None and (
+            type(each) not in _PLAIN
+            or not (each.is_cpu if is_simulated else each.is_cuda)
+            or (needs_graph and each.requires_grad)
+            or each.is_neg()
+            or each.layout is not torch.strided
+            or each.is_nested
+        ):
+            return False
+    return True
+
+
+def _is_watched() -> bool:
+    """By a mode, a transform, forward differentiation, a tracer or the profiler."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._get_tracing_state()
+        or torch.autograd._profiler_enabled()
+    )
+
+
+def run_directly(a: Any, b: Any, **options: Any) -> Any:
+    return matmul(a, b, simulate=_simulated.get(), **options)
 
 
 def _run(names: tuple[str, ...], *values: Any) -> Any:

@@ -33,7 +33,9 @@ def ranked_by_profiler(
             trials.append(replace(trial, failure=str(failure)))
     trials.sort(key=lambda trial: trial.profiled_seconds or math.inf)
     if trials[0].failure:
-        raise TuningError(f"All {len(trials)} configs failed. The first is {trials[0].config}, with {trials[0].failure}.")
+        raise TuningError(
+            f"All {len(trials)} configs failed. The first is {trials[0].config}, with {trials[0].failure}."
+        )
     return trials
 
 
@@ -43,8 +45,13 @@ def profile_problem(
     def rank(sample: Problem, configs: Sequence[Config]) -> list[Trial]:
         jobs = []
         for config in configs:
-            seconds, build = estimate(sample, config, chip), Compilation(as_built(problem, problem.sample()), chip, config)
-            trial = Trial(config=config, m=sample.dispatch_extent, estimated_seconds=seconds if seconds < math.inf else None)
+            seconds, build = (
+                estimate(sample, config, chip),
+                Compilation(as_built(problem, problem.sample()), chip, config),
+            )
+            trial = Trial(
+                config=config, m=sample.dispatch_extent, estimated_seconds=seconds if seconds < math.inf else None
+            )
             jobs.append((trial, Profiling(build, sample.placeholders)))
         return ranked_by_profiler(jobs, arena, report)
 

@@ -9,11 +9,11 @@ from ..schedules.core.problem import Problem
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """One config at one size. `seconds` is a measurement. The other two times are the cost model's and the profiler's."""
+    """One config at one size. Only `seconds` is a measurement."""
 
     config: Any  # a registered template's, or any value of a `tuning.Template`'s space
     m: int | None = None  # the extent of the dispatch axis
-    estimated_seconds: float | None = None
+    estimated_seconds: float | None = None  # by the cost model
     seconds: float | None = None
     failure: str | None = None
     profiled_seconds: float | None = None

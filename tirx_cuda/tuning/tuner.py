@@ -253,7 +253,7 @@ class Tuner:
             entrants = [(Trial(config=config), build, Simulation(build, make_workload)) for config, build in builds]
             trials = sorted([*self._simulate(entrants), *refused], key=lambda trial: trial.failure is not None)
         elif self._profiles:
-            arguments = functools.partial(dict, workload.arguments)
+            arguments = functools.partial(copy.copy, workload.arguments)
             jobs = [(Trial(config=config), Profiling(build, arguments)) for config, build in builds]
             trials = ranked_by_profiler(jobs, self._arena, self._report, refused)
         else:

@@ -54,7 +54,8 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
         cta = Cta(shape.threads, cluster=ctas)
         memory = TensorMemory(cta, pair=shape.pair)
         accumulators = TmemPipeline(memory, count, shape.sum_columns, overlap=overlap)
-        mma = Tcgen05Mma(memory, arguments, shape, loader=self.loader)
+        once = self.has_one_row_of_tiles(arguments.problem, config.tile_m)
+        mma = Tcgen05Mma(memory, arguments, shape, loader=self.loader, b_is_read_once=once)
         store = self.store(cta, arguments, 4, _chunk(shape), tma=True)
         raster = self.rasterization(arguments, shape.tile, shape.depth, config.band, (ctas, 1))
         warps = ctas * (shape.threads // 32 - 1) + 1  # all walk the tiles, except the second CTA's MMA warp
@@ -63,6 +64,8 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
         with cta.launch(scheduler.clusters * ctas), memory.allocated():
             if config.dependent_launch:
                 cta.pdl_launch_dependents()
+                if once:
+                    self.prefetch_first_weights(mma.stages, raster, LOAD_WARP)
                 cta.pdl_wait()
             with when(cta.warp == LOAD_WARP), when(nvvm.elect_sync()):
                 self.producer(mma.stages, scheduler)
@@ -143,7 +146,9 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
         epilogue, (count, overlap) = model.epilogue_cycles(LANES * config.tile_n), _accumulators(shape)
         each = loop + epilogue if count == 1 else model.overlapped(loop + constants.epilogue * overlap, epilogue)
         cycles = loop + (waves - 1) * each
-        ending = epilogue + constants.cluster_start * shape.pair + waves * constants.launch_control * config.launch_control
+        ending = (
+            epilogue + constants.cluster_start * shape.pair + waves * constants.launch_control * config.launch_control
+        )
         return Effort(cycles, ending, tiles * math.prod(tile), model.loaded_bytes(*tile))
 
 

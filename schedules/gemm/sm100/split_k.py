@@ -71,7 +71,7 @@ class BlackwellSplitKTemplate(SplitKTemplate[BlackwellSplitConfig]):
                     for block in range(2):
                         sums = [each.load(0, shape.columns, range(block, block + 1)) for each in products]
                         partial_sums.write(sums, 0)
-            cta.sync()
+            cta.sync_shared()
             partial_sums.add_and_store(work)
 
     def producer(self, stages: Stages, work: WorkTile) -> None:
@@ -110,7 +110,9 @@ class BlackwellSplitKTemplate(SplitKTemplate[BlackwellSplitConfig]):
 
     def effort(self, model: Model, config: BlackwellSplitConfig) -> Effort:
         shape = _shape(model.problem, config)
-        resident = min(model.chip.shared_bytes // _shared_bytes(shape), COLUMNS // (shape.sum_columns + shape.scale_columns))
+        resident = min(
+            model.chip.shared_bytes // _shared_bytes(shape), COLUMNS // (shape.sum_columns + shape.scale_columns)
+        )
         return self.split_effort(model, config, resident, functools.partial(shape.step_cycles, model))
 
 

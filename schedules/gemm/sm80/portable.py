@@ -15,6 +15,7 @@ from ...core.checks import require_plain_fields
 from ...core.template import OutOfScope
 from ...formats.block_scaled import FLOAT8
 from ..cost import SHARED_RATE, Effort, Model
+from ..fused_epilogue import epilogue_operands
 from ..loaders import CpAsyncLoader
 from ..problem import Gemm
 from ..stages import stage_bytes
@@ -49,7 +50,7 @@ class PortableTemplate(GemmTemplate[PortableConfig]):
         problem, depth, warps = arguments.problem, _depth(arguments.problem, config), config.warps_m * config.warps_n
         tile, rows, columns = (config.tile_m, config.tile_n), *_warp_shape(config)
 
-        cta = Cta(32 * warps)
+        cta = Cta(32 * warps, resident=_resident_ctas(problem, config, chip))
         loaders = [
             self.async_loader(cta, arguments, matrix, config.stages, tile[matrix.axis == "n"], depth)
             for matrix in (problem.matrices if problem.k != 0 else ())
@@ -157,7 +158,8 @@ class PortableTemplate(GemmTemplate[PortableConfig]):
         problem, constants, tile = model.problem, model.constants, (config.tile_m, config.tile_n)
         depth, tiles = _depth(problem, config), model.tiles(*tile)
         stage, each_sm = stage_bytes(problem, *tile, depth), ceil_div(tiles, model.chip.sms)
-        together = min(each_sm, model.chip.shared_bytes // _shared_bytes(problem, config), 3)
+        by_registers = _resident_ctas(problem, config, model.chip) if config.warps_m * config.warps_n == 8 else 3
+        together = min(each_sm, model.chip.shared_bytes // _shared_bytes(problem, config), by_registers)
         narrowest = min(problem.vector(operand) * operand.size for operand in (problem.a, problem.b))
         peak = model.multiplies_per_cycle * model.rates["mma_sync_share"]
         tensor = model.products * math.prod(tile) * depth / peak
@@ -185,6 +187,20 @@ def _vector(fragment: Fragment, block: int, group: Expr) -> Vector:
 
 def _depth(problem: Gemm, config: PortableConfig) -> int:
     return config.tile_k or 64 // problem.a.size
+
+
+def _resident_ctas(problem: Gemm, config: PortableConfig, chip: Chip) -> int:
+    """Eight warps leave room for a second CTA only if ptxas is held to 128 registers. Narrow loads need more."""
+    sums = len(problem.weights) * config.tile_m * config.tile_n // (32 * config.warps_m * config.warps_n)
+    has_wide_loads = all(problem.vector(each) * each.size == 16 for each in problem.matrices)
+    is_lean = (
+        sums <= 64
+        and has_wide_loads
+        and problem.a.size == 2
+        and not any("m" in each.axes for each in epilogue_operands(problem))
+    )
+    fits = 2 * _shared_bytes(problem, config) <= chip.shared_bytes
+    return 2 if config.warps_m * config.warps_n == 8 and is_lean and fits else 1
 
 
 def _shared_bytes(problem: Gemm, config: PortableConfig) -> int:

@@ -10,10 +10,12 @@ from tvm.tirx.script import builder as T
 from ....backend.chips import Chip, resident_clusters
 from ....nvgpu import Cta, Fragment, OrderedBarrier, RegisterShares, wait_for_products
 from ....nvgpu.barriers import PipelineConsumer
+from ....nvgpu.sm90.wgmma import accumulator_layout
 from ....nvgpu.statements import ceil_div, nvvm, serial, variable, when
 from ...core.arguments import Arguments
 from ...core.checks import require_plain_fields
 from ..cost import Effort, Model
+from ..fused_epilogue import FusedEpilogue
 from ..problem import Gemm
 from ..stages import BARRIER_BYTES, Stages, default_depth, objections_to_loads, stage_bytes
 from ..stores import StagedStore, staging_bytes
@@ -54,9 +56,11 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
         depth, warps = config.tile_k or default_depth(problem), 4 if config.pingpong else 4 * consumers
 
         cta = Cta(128 * (consumers + 1), cluster=config.cluster_m * config.cluster_n)
+        once = config.cluster_m == 1 and self.has_one_row_of_tiles(problem, config.tile_m)
         stages = Stages(
-            cta, arguments, tile, depth, config.stages, consumers=warps, loader=self.loader, cluster=cluster
-        )
+            cta, arguments, tile, depth, config.stages,
+            consumers=warps, loader=self.loader, cluster=cluster, b_is_read_once=once,
+        )  # fmt: skip
         store = self.store(cta, arguments, 4 * consumers, config.tile_n, tma=True)
         order = OrderedBarrier(cta, consumers) if config.pingpong else None
         shares = RegisterShares(cta, _register_shares(problem, consumers))
@@ -65,6 +69,8 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
         with cta.launch(scheduler.clusters * cta.cluster):
             if config.dependent_launch:
                 cta.pdl_launch_dependents()
+                if once:
+                    self.prefetch_first_weights(stages, scheduler.raster, 4 * consumers)
                 cta.pdl_wait()
             with T.If(cta.warpgroup == consumers):
                 with T.Then():
@@ -94,8 +100,9 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
     ) -> None:
         """The consumers share the rows of each tile."""
         for work in scheduler.tiles():
-            sums, own = self.mainloop(mma, consumer, work), work.moved(rows=mma.first_row)
-            store.store(self.epilogue(mma.stages.arguments, own).fragment(sums), own)
+            own = work.moved(rows=mma.first_row)
+            epilogue = self.start_epilogue(mma, own)
+            store.store(epilogue.fragment(self.mainloop(mma, consumer, work)), own)
 
     def pingpong_consumer(
         self,
@@ -109,11 +116,19 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
         turn, warpgroup = order.join(), mma.stages.cta.warpgroup
         consumer.skip(warpgroup * scheduler.raster.steps)
         for work in scheduler.interleaved(warpgroup, 2).tiles():
+            epilogue = self.start_epilogue(mma, work)
             # A phase's parity tells only one lap of the pipeline from the next, so no consumer may run further ahead.
             order.wait(turn)
             sums = self.mainloop(mma, consumer, work, order)
             consumer.skip(work.steps)
-            store.store(self.epilogue(mma.stages.arguments, work).fragment(sums), work)
+            store.store(epilogue.fragment(sums), work)
+
+    def start_epilogue(self, mma: WarpgroupMma, work: WorkTile) -> FusedEpilogue:
+        """A promoted mainloop has no registers to spare for the epilogue's inputs."""
+        epilogue, cta = self.epilogue(mma.stages.arguments, work), mma.stages.cta
+        if not is_promoted(mma.stages.arguments.problem):
+            epilogue.fetch_ahead(accumulator_layout(cta, mma.rows, mma.columns))
+        return epilogue
 
     def mainloop(
         self, mma: WarpgroupMma, consumer: PipelineConsumer, work: WorkTile, order: OrderedBarrier | None = None
@@ -181,7 +196,10 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
 
     def effort(self, model: Model, config: HopperConfig) -> Effort:
         problem, cluster = model.problem, config.cluster_m * config.cluster_n
-        depth, span = config.tile_k or default_depth(problem), (config.tile_m * config.cluster_m, config.tile_n * config.cluster_n)
+        depth, span = (
+            config.tile_k or default_depth(problem),
+            (config.tile_m * config.cluster_m, config.tile_n * config.cluster_n),
+        )
         tiles, warpgroups = model.tiles(*span), config.tile_m // _rows_per_consumer(config)
         waves = ceil_div(tiles, max(1, resident_clusters(model.chip.sms, cluster)))
         issued = stage_bytes(problem, config.tile_m // config.cluster_n, config.tile_n // config.cluster_m, depth)

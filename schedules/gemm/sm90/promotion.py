@@ -27,8 +27,6 @@ def promoted_mainloop(mma: WarpgroupMma, consumer: PipelineConsumer, work: WorkT
     for step in serial(work.steps):
         k = (work.first_step + step) * depth
         factors = [scales[index].factors(*rest) for index, *rest in parts]
-        for each in scales:
-            each.fetch(k + depth)
         consumer.wait()
         partial = Accumulator(cta, 64, piece)
         for number, (index, run, block, column) in enumerate(parts):
@@ -38,6 +36,11 @@ def promoted_mainloop(mma: WarpgroupMma, consumer: PipelineConsumer, work: WorkT
             a = left.matrix.format.transform(rows, cta, run, length, arguments.problem.dtype)
             # Always false. If ptxas knew that, it would start this product early in other registers, and spill.
             partial.multiply(a, b, accumulate=number > 0 and cta.warp < 0)
+            if (
+                number == len(parts) - 1
+            ):  # any earlier, and ptxas loads them into other registers, and waits to move them
+                for each in scales:
+                    each.fetch(k + depth)
             sums = partial.result()
             if number == len(parts) - 1:
                 consumer.release()

@@ -71,7 +71,7 @@ class HopperSplitKTemplate(SplitKTemplate[SplitConfig]):
                     sums = self.mainloop(mma, stages.pipeline.consumer(), work)
                     cta.named_barrier(32 * warps)  # no consumer still reads the stages, which the sums overwrite
                     partial_sums.write(sums, mma.first_row)
-            cta.sync()
+            cta.sync_shared()
             partial_sums.add_and_store(work)
 
     def producer(self, stages: Stages, work: WorkTile) -> None:

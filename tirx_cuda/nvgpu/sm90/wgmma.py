@@ -26,9 +26,13 @@ RegisterOperand = Sequence[Sequence[Sequence[Expr]]]
 """Four registers for each block of 64 rows and each step of K, indexed [block][step]."""
 
 
+def accumulator_layout(cta: Cta, rows: int, columns: int) -> Fragment:
+    """With no registers."""
+    return Fragment(None, rows // 64, columns, cta.lane, cta.warp % 4 * 16, 64)
+
+
 def _fragment(cta: Cta, rows: int, columns: int, dtype: str) -> Fragment:
-    values = registers(rows * columns // 128, dtype, "sums")
-    return Fragment(values, rows // 64, columns, cta.lane, cta.warp % 4 * 16, 64)
+    return accumulator_layout(cta, rows, columns).like(dtype, "sums")
 
 
 def zeroed_fragment(cta: Cta, rows: int, columns: int) -> Fragment:

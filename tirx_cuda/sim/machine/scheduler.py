@@ -66,7 +66,9 @@ class Scheduler:
     def _start(self, index: int) -> None:
         cluster = Cluster(self._machine, index)
         self._clusters.append(cluster)
-        self._turns |= {warp: self._machine.random.choice(self._turn_lengths) for cta in cluster.ctas for warp in cta.warps}
+        self._turns |= {
+            warp: self._machine.random.choice(self._turn_lengths) for cta in cluster.ctas for warp in cta.warps
+        }
 
     def _finish(self, cluster: Cluster) -> None:
         self._clusters.remove(cluster)

@@ -94,7 +94,7 @@ def _occupancy(kernel: Instrumented, launch: Launch, registers: int, tensor_colu
     limit = min(limits, key=limits.__getitem__)
     if not limits[limit]:
         raise InvalidArgumentError(
-            f"No SM can hold a CTA of {warps * WARP_SIZE} threads with {registers} registers each. Launch fewer threads."
+            f"No SM can hold a CTA of {warps * WARP_SIZE} threads with {registers} registers each. Launch fewer."
         )
     return Occupancy(limits[limit], limit)
 
@@ -109,7 +109,9 @@ class Estimate:
         own, places = float(work[trace.clusters].sum()), rates.resident_clusters(observed.cluster_size)
         # A cluster that takes others' work stays for as long as there is any.
         resident = observed.occupancy.ctas
-        self.ctas_in_turn = resident if len(trace.clusters) > 1 else round(max(1, _busiest(work.tolist(), places) / own))
+        self.ctas_in_turn = (
+            resident if len(trace.clusters) > 1 else round(max(1, _busiest(work.tolist(), places) / own))
+        )
         own = trace.loaded_bytes if trace.is_cut else own
         self.copies_in_grid = float(work.sum() / own)
         self.copies = max(1, _busiest(work.tolist(), places) / own)  # on the busiest SMs

@@ -55,7 +55,9 @@ def roles_of(estimate: Estimate) -> list[Role]:
     for name, positions in members.items():
         waiting = sum(wait.end - wait.start for at in positions for wait in times[at].waits) / len(positions) / life
         alive = sum(times[at].end for at in positions) / len(positions) / life
-        roles.append(Role(name, positions, _label([trace.warps[at].index for at in positions]), alive - waiting, waiting))
+        roles.append(
+            Role(name, positions, _label([trace.warps[at].index for at in positions]), alive - waiting, waiting)
+        )
     return roles
 
 
@@ -117,9 +119,11 @@ def _wasteful_accesses(estimate: Estimate) -> Iterator[Finding]:
     worst = dict[tuple[str, str], tuple[float, str]]()
     for line, all_sums in by_line.items():
         visits = max(1, sum(each.active for each in all_sums))
+        counts = ((each.passes, each.least_passes, each.sectors, each.least_sectors) for each in all_sums)
+        passes, least_passes, sectors, least_sectors = map(sum, zip(*counts, strict=True))
         for kind, unit, taken, least in (
-            ("bank conflict", "passes", *(sum(getattr(s, n) for s in all_sums) for n in ("passes", "least_passes"))),
-            ("uncoalesced", "sectors", *(sum(getattr(s, n) for s in all_sums) for n in ("sectors", "least_sectors"))),
+            ("bank conflict", "passes", passes, least_passes),
+            ("uncoalesced", "sectors", sectors, least_sectors),
         ):
             if least and taken >= _WASTEFUL * least:
                 text = f"{taken / visits:.3g} {unit} for each access, where {least / visits:.3g} would do"
@@ -130,7 +134,9 @@ def _wasteful_accesses(estimate: Estimate) -> Iterator[Finding]:
 
 
 def _spills(estimate: Estimate) -> Iterator[Finding]:
-    counts = Counter(place_of(estimate, each.line) for each in estimate.observed.machine_code.code if each.name in ("LDL", "STL"))
+    counts = Counter(
+        place_of(estimate, each.line) for each in estimate.observed.machine_code.code if each.name in ("LDL", "STL")
+    )
     for place, count in counts.most_common():
         yield Finding("spill", place, f"{count} accesses to local memory")
 

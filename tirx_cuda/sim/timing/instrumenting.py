@@ -144,7 +144,9 @@ def _needed(
             break
         roots |= stores
     accumulators = (each.reads | each.writes for each, name in zip(code, names, strict=True) if name in PRODUCTS)
-    if any(names[pc] in PRODUCTS for pc in kept) or (needed & data and any(needed & data & each for each in accumulators)):
+    if any(names[pc] in PRODUCTS for pc in kept) or (
+        needed & data and any(needed & data & each for each in accumulators)
+    ):
         raise NeedsDataError
     return kept | roots, needed
 

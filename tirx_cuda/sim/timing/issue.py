@@ -32,10 +32,11 @@ class Unit(IntEnum):
 
 
 # The cycles for which an instruction keeps a pipe of 32, 16 or 4 lanes busy.
+_ON_ALU = ("IADD3", "LOP3", "SHF", "PRMT", "SEL", "ISETP", "FSETP", "FSEL", "FMNMX", "VIMNMX", "LEA", "F2FP", "I2FP")
 _PIPES = {
-    **dict.fromkeys("IADD3 LOP3 SHF PRMT SEL ISETP FSETP FSEL FMNMX IMNMX VIMNMX LEA F2FP I2FP".split(), (Unit.ALU, 2)),
-    **dict.fromkeys("IMAD FFMA2 FADD2 FMUL2 DFMA DADD DMUL".split(), (Unit.FMA, 2)),
-    **dict.fromkeys("MUFU I2F F2I F2F FRND POPC FLO BREV".split(), (Unit.SPECIAL, 8)),
+    **dict.fromkeys(_ON_ALU, (Unit.ALU, 2)),
+    **dict.fromkeys(("IMAD", "FFMA2", "FADD2", "FMUL2", "DFMA", "DADD", "DMUL"), (Unit.FMA, 2)),
+    **dict.fromkeys(("MUFU", "I2F", "F2I", "F2F", "FRND", "POPC", "FLO", "BREV"), (Unit.SPECIAL, 8)),
 }
 _FLOAT_MATH = ("FFMA", "FADD", "FMUL", "HFMA2", "HADD2", "HMUL2")
 
@@ -48,7 +49,6 @@ class Run(NamedTuple):
     uses: tuple[tuple[int, float], ...]  # the cycles of each `Unit`
     sets: tuple[tuple[int, float], ...]  # scoreboards, and how long after its end each is free
     products: float  # cycles of the tensor cores at their peak
-    line: int
 
 
 class GlobalAccess(NamedTuple):
@@ -150,7 +150,7 @@ class _OpenRun:
         self._reset()
 
     def _reset(self) -> None:
-        self.length, self._now, self._products, self._line = 0, 0.0, 0.0, 0
+        self.length, self._now, self._products = 0, 0.0, 0.0
         self._waits: tuple[int, ...] = ()
         self._uses, self._pipes_free, self._boards = dict[int, float](), dict[int, float](), dict[int, float]()
 
@@ -160,7 +160,7 @@ class _OpenRun:
 
     def add(self, instruction: SassInstruction, sums: Accesses | None, *, has_result: bool) -> None:
         if not self.length:
-            self._waits, self._line = instruction.waits, instruction.line
+            self._waits = instruction.waits
         self.length += 1
         start = self._now = max([self._now, *(self._boards.get(board, 0) for board in instruction.waits)])
         if not instruction.name:
@@ -206,7 +206,7 @@ class _OpenRun:
     def close(self) -> Iterator[Run]:
         if self.length and (self._uses or self._waits):
             sets = tuple((board, time - self._now) for board, time in self._boards.items() if time > self._now)
-            yield Run(self._waits, self._now, tuple(self._uses.items()), sets, self._products, self._line)
+            yield Run(self._waits, self._now, tuple(self._uses.items()), sets, self._products)
         self._reset()
 
 

@@ -151,7 +151,10 @@ def _named_barrier(instruction: Instruction, d: Decoder, with_data: bool) -> Pro
 
 @_probe("barrier.cluster")
 def _cluster_barrier(instruction: Instruction, d: Decoder, with_data: bool) -> Probe:
-    site, name = Site(Kind.CLUSTER_WAIT if d.flag("wait") else Kind.CLUSTER_ARRIVE, instruction.statement.line), "the cluster's barrier"
+    site, name = (
+        Site(Kind.CLUSTER_WAIT if d.flag("wait") else Kind.CLUSTER_ARRIVE, instruction.statement.line),
+        "the cluster's barrier",
+    )
 
     def run(warp: Warp, lanes: Lanes) -> Label | Wait | None:
         recorder, current = recorder_of(warp), warp.cluster_round or warp.cta.cluster.barrier.round

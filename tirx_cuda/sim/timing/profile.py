@@ -48,7 +48,8 @@ def _report(estimate: Estimate) -> Iterator[str]:
         "time": f"{estimate.seconds * 1e6:.1f} us, of which the launch takes {estimate.launch_seconds * 1e6:.1f}",
         "roofline": f"{floors[floor] / estimate.seconds:.0%} of the published peak for {floor}",
         "limit": limit_of(estimate),
-        "busy": ", ".join(f"{name.removeprefix('the ')} {used:.0%}" for name, used in busy if used >= 0.05) or "nothing",
+        "busy": ", ".join(f"{name.removeprefix('the ')} {used:.0%}" for name, used in busy if used >= 0.05)
+        or "nothing",
         "clock": f"{estimate.hertz / 1e9:.2f} GHz" + ", held down by the power cap" * (estimate.hertz < rates.hertz),
         "grid": f"{len(observed.traffic.work) * observed.cluster_size} CTAs, of which the busiest SM runs "
         f"{estimate.ctas_in_turn}. An SM holds {ctas} at once, as limited by {limit}",

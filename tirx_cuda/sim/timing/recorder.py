@@ -8,7 +8,6 @@ from ..machine.state import Machine
 from ..machine.threads import Warp
 from .trace import Gates, WarpTrace
 
-
 _ENOUGH_GATES = 1024  # for each CTA: about 500 steps of a mainloop
 _QUIET_GATES = 16  # with no store, which show that an epilogue is over
 
@@ -56,7 +55,11 @@ class Recorder(Machine):
         gates, is_storing = len(self.gates.signals) / ctas, self.stores > self._stores_checked
         if self._was_storing and gates >= _ENOUGH_GATES * (1 + is_storing):
             raise LongEnoughError
-        self._stores_checked, self._was_storing, self._next_check = self.stores, is_storing, (gates + _QUIET_GATES) * ctas
+        self._stores_checked, self._was_storing, self._next_check = (
+            self.stores,
+            is_storing,
+            (gates + _QUIET_GATES) * ctas,
+        )
 
     def cancel_cluster(self, earlier: int) -> int | None:
         """Resident clusters that work at one pace take the waiting ones in turn."""

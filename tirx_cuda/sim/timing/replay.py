@@ -141,7 +141,7 @@ class Replay:
             if queue and now > queue[0][0] + _SLACK:
                 yield now
             if type(op) is Run:
-                waits, cycles, uses, sets, products, line = op
+                waits, cycles, uses, sets, products = op
                 for board in waits:
                     if boards[board] > now:
                         load = board_lines[board]
@@ -185,8 +185,8 @@ class Replay:
                 for gate, is_remote in op.signals:
                     delay = rates.remote_latency if op.work is None and kind is not Kind.COMMIT else rates.pair_latency
                     self._signal(cluster, gate, done + delay * is_remote)
-                if (gate := op.awaits) is not None:
-                    if cluster.lacking[gate]:
+                if op.awaits is not None:
+                    if cluster.lacking[gate := op.awaits]:
                         cluster.blocked[gate] += itself
                         yield None
                     now = wait(cluster.opens[gate], op.site.line, names[gate])
@@ -196,8 +196,8 @@ class Replay:
                 now = wait(accepted, sass.line, "the queue to global memory")
                 if sass.name == "LDGSTS":
                     copied = max(copied, done)
-                elif (board := sass.result_scoreboard) is not None and done > boards[board]:
-                    boards[board], board_lines[board] = done, sass.line
+                elif (result := sass.result_scoreboard) is not None and done > boards[result]:
+                    boards[result], board_lines[result] = done, sass.line
             elif type(op) is GroupCommit:
                 groups[op.scoreboard].append(stored if op.of_bulk_copies else copied)
                 if not op.of_bulk_copies:  # ptxas waits for all groups with the scoreboard alone

@@ -30,7 +30,9 @@ def _wait(d: Decoder) -> Run:
         commits = warp.cta.unit(_Commits)[warp.index // 4]
         if min(commits) >= (covered := commits[warp.index % 4] - pending):
             return None
-        return Wait(lambda: min(commits) >= covered, lambda: "the other warps of the warpgroup to issue the same `wgmma`")
+        return Wait(
+            lambda: min(commits) >= covered, lambda: "the other warps of the warpgroup to issue the same `wgmma`"
+        )
 
     return run
 

@@ -19,9 +19,10 @@ from .instrumenting import Instrumented, NeedsDataError
 from .probes import WAITS
 from .slicing import backward_slice
 
-_ELEMENTWISE = frozenset(
-    "add sub mul mad div rem min max abs neg and or xor not shl shr shf lop3 bfe setp selp mov cvt cvta mapa".split()
-)
+_ELEMENTWISE = {
+    "add", "sub", "mul", "mad", "div", "rem", "min", "max", "abs", "neg", "and", "or", "xor", "not", "shl", "shr",
+    "shf", "lop3", "bfe", "setp", "selp", "mov", "cvt", "cvta", "mapa",
+}  # fmt: skip
 _ANSWERED = (*WAITS, "clusterlaunchcontrol.query_cancel")
 _BLOCKING = ("bar", "barrier", "mbarrier.arrive", "mbarrier.arrive_drop", "atom")
 # The budget counts the values computed. A step costs as much as this many besides, and a run for one CTA far more.
@@ -45,7 +46,9 @@ class Survey:
         places = [_place(warp, index) for index in range(ctas)]
         for slot, preset in kernel.program.presets.items():
             rows = np.array([preset(place) for place in places]).reshape(ctas, -1)
-            self._registers[slot] = _shrunk(np.broadcast_to(rows, (ctas, WARP_SIZE)).astype(self._registers[slot].dtype))
+            self._registers[slot] = _shrunk(
+                np.broadcast_to(rows, (ctas, WARP_SIZE)).astype(self._registers[slot].dtype)
+            )
         self._spent = 0.0
         self.reads: list[Read] = []
 
@@ -87,7 +90,9 @@ class Survey:
     def _note(self, line: int, keys: Array, mask: Array) -> None:
         shape = self._ctas, WARP_SIZE
         rows, lanes = np.arange(self._ctas), np.broadcast_to(mask.argmax(axis=-1), self._ctas)
-        self.reads.append(Read(line, np.broadcast_to(keys, shape)[rows, lanes] * np.broadcast_to(mask, shape)[rows, lanes]))
+        self.reads.append(
+            Read(line, np.broadcast_to(keys, shape)[rows, lanes] * np.broadcast_to(mask, shape)[rows, lanes])
+        )
 
     def _run_other(self, instruction: Instruction, name: str, mask: Array) -> None:
         registers = self._registers
@@ -120,7 +125,9 @@ class Survey:
 
 def _is_elementwise(instruction: Instruction, name: str) -> bool:
     statement = instruction.statement
-    scalars = all(not isinstance(each, tuple) for each in statement.operands) and isinstance(statement.operands[0], Name)
+    scalars = all(not isinstance(each, tuple) for each in statement.operands) and isinstance(
+        statement.operands[0], Name
+    )
     on_integers = name in ("mov", "selp") or FLOAT_TYPES.keys().isdisjoint(statement.opcode.split("."))
     return name in _ELEMENTWISE and instruction.is_pure and scalars and on_integers
 

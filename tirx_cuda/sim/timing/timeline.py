@@ -30,7 +30,9 @@ Tracks = dict[str, list[Span]]
 def save(estimates: Sequence[Estimate], path: Path) -> None:
     suffix = path.suffix.lower()
     if suffix not in (".json", *_PICTURES):
-        raise InvalidArgumentError(f"{path} must end in .json for Perfetto, or in {', '.join(_PICTURES)} for a picture.")
+        raise InvalidArgumentError(
+            f"{path} must end in .json for Perfetto, or in {', '.join(_PICTURES)} for a picture."
+        )
     if suffix in _PICTURES and not importlib.util.find_spec("matplotlib"):
         raise InvalidArgumentError("A picture needs matplotlib. Install the extra tirx-cuda[chart], or save a .json.")
     if not path.parent.is_dir():
@@ -101,7 +103,8 @@ def _draw(estimates: Sequence[Estimate], path: Path) -> None:
     with rc_context({"text.parse_math": False, "font.size": 9}):
         figure = Figure(figsize=(10, 3.2 * max(1, len(estimates))), layout="constrained")
         for index, estimate in enumerate(estimates):
-            axes, colors = figure.add_subplot(len(estimates), 1, index + 1), {_BUSY: "#27496d"}
+            axes = figure.add_subplot(len(estimates), 1, index + 1)
+            colors: dict[str, Any] = {_BUSY: "#27496d"}
             roles = [role for role in roles_of(estimate) if role.name != "no work"] or roles_of(estimate)
             warps = {f"{role.label}: {role.name}": role.warps[0] for role in roles}
             tracks = _tracks(estimate, warps, 0, _SPANS_IN_A_PICTURE)
