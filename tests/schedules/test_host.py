@@ -18,7 +18,7 @@ def test_one_build_serves_every_m():
     problem = Gemm(m=None, n=4096, k=4096, b_layout="nk")
     variants = tirx_cuda.compile(problem, "tirx_cuda/h100").variants
     assert 2 <= len(variants) <= 6
-    assert isinstance(variants[0].config, SplitConfig)
+    assert variants[0].config.tile_m <= 64
     assert (variants[-1].when, variants[-1].config.tile_m * variants[-1].config.tile_n) == ("otherwise", 128 * 256)
 
 
