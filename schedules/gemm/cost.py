@@ -79,6 +79,7 @@ class Effort(NamedTuple):
     ending: float  # its cycles after the last load has come
     outputs: float  # that it computes, with the padding of its tiles
     loaded_bytes: float  # from the L2
+    waves: float  # the last of which may not be full
 
 
 class Model:
@@ -128,7 +129,13 @@ class Model:
         )
         load = energy / cycles + rates["dram_power"] * dram * rates["capped_hertz"] / cycles
         hertz = min(rates["hertz"], rates["capped_hertz"] * load ** (-1 / rates["power_exponent"]))
-        return float(rates["launch_seconds"] + self.overlapped(busy / hertz, l2, dram) + effort.ending / hertz)
+        # The last wave takes as many cycles as any other, however little it asks of the memory.
+        count = math.ceil(effort.waves)
+        last_cycles, last_share = (effort.cycles / count, 1 - (count - 1) / effort.waves) if count > 1 else (busy, 1)
+        seconds = self.overlapped(last_cycles / hertz, l2 * last_share, dram * last_share)
+        if count > 1:
+            seconds += self.overlapped((busy - last_cycles) / hertz, l2 * (1 - last_share), dram * (1 - last_share))
+        return float(rates["launch_seconds"] + seconds + effort.ending / hertz)
 
     def step_cycles(self, units: tuple[float, ...], stage_bytes: int, stages: float, together: int = 1) -> float:
         """A step of the mainloop, from the cycles of its `units`, while `together` CTAs share the SM."""

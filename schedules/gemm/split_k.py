@@ -100,4 +100,5 @@ class SplitKTemplate(GemmTemplate[SplitKConfigT]):
         ending += 2 * constants.cluster_start * (config.split_k > 1)
         cycles = each_sm * step(together) * steps + (ceil_div(each_sm, together) - 1) * (ending + constants.restart)
         ending -= constants.hidden_start * (config.dependent_launch and resident > each_sm)
-        return Effort(cycles, ending, tiles * tile, model.loaded_bytes(config.tile_m, config.tile_n))
+        waves = tiles * config.split_k / (model.usable_sms(config.split_k) * together)
+        return Effort(cycles, ending, tiles * tile, model.loaded_bytes(config.tile_m, config.tile_n), waves)

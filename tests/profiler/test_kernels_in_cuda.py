@@ -90,7 +90,7 @@ def test_a_loop_with_no_access_runs_at_the_guides_rate(operation, per_cycle):
     assert 1 <= (cycles(twice) - cycles(once)) / (256 * 8 * 512 / per_cycle) < 1.15  # the loop has its own instructions
 
 
-@pytest.mark.parametrize(("n", "measured"), [(16, 20.7), (256, 129.3)])
+@pytest.mark.parametrize(("n", "measured"), [(64, 32.8), (256, 129.3)])
 def test_wgmma_takes_the_cycles_that_flash_vla_measured(n, measured):
     sums, count = ",".join(f"%{r}" for r in range(n // 2)), 200
     operands = ",".join(f'"+f"(d[{r}])' for r in range(n // 2))
@@ -109,9 +109,13 @@ def test_wgmma_takes_the_cycles_that_flash_vla_measured(n, measured):
     once, twice = (profile(source, floats(128), np.int64(64), np.int32(each), block=128) for each in (count, 2 * count))
     assert "serialised" not in str(once)
     assert (cycles(twice) - cycles(once)) / count == pytest.approx(measured, rel=0.05)
-    waits = source.replace("(descriptor));", "(descriptor)); out[i] = d[1];")
+    waits = source.replace("(descriptor));", "(descriptor)); if (i == 999) printf(\"\");")
     serialised = profile(waits, floats(256), np.int64(64), np.int32(count), block=128)
     assert "serialised wgmma at PTX line" in str(serialised)
+    assert "the data steers" not in str(serialised)
+    steered = source.replace("out[threadIdx.x] = d[0];", "if (d[0] > 0) __syncthreads();")
+    steered = steered.replace("int i = 0;", f"int i = 0; for (int j = 0; j < {n // 2}; j++) d[j] = 0;")
+    assert "the data steers" in str(profile(steered, floats(1), np.int64(64), np.int32(1), block=128, shared_bytes=9999))
     assert cycles(serialised) > cycles(once) + 30 * count
 
 

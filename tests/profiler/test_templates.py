@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +50,16 @@ def test_the_machine_code_that_is_walked_does_the_problems_work_and_no_more(chip
     assert str(report).startswith("Estimate for") and "Profile: an estimate" in repr(report)
 
 
+@pytest.mark.filterwarnings("ignore::tirx_cuda.FallbackWarning")
+@pytest.mark.parametrize(("chip", "dtype", "k"), [("h100", "bfloat16", 255), ("rtx5090", "int8", 256)])
+def test_the_walk_runs_each_access_as_often_as_the_simulator_did(chip, dtype, k):
+    (estimate,) = profile(Gemm(m=2048, n=2048, k=k, dtype=dtype, b_layout="nk"), chip)._estimates
+    walker, warp = estimate.observed.walker, estimate.observed.trace.warps[0]
+    walked = Counter(each.line for step in walker.walk(warp) for at in step.path if (each := walker.code[at]).has_effect)
+    assert {line: walked[line] for line in warp.accesses} == {line: each.visits for line, each in warp.accesses.items()}
+    assert not estimate.observed.trace.used_data
+
+
 def test_the_busiest_cta_of_uneven_groups_decides():
     problem = Gemm(m=512, n=1024, k=1024, batch=32, grouping="masked", a_layout="bmk", b_layout="bnk")
     kernel, arguments = tirx_cuda.compile(problem, "tirx_cuda/h100", HopperConfig()), problem.placeholders()
@@ -60,7 +70,7 @@ def test_the_busiest_cta_of_uneven_groups_decides():
 
     (_, nothing), (few, one_wave), (many, two_waves) = map(products, ([0] * 32, [128] * 32, [129] + [128] * 30 + [256]))
     assert (few, many) == pytest.approx((128, 136), rel=0.001)
-    assert nothing < one_wave / 4 and 1.3 * one_wave < two_waves < 2 * one_wave
+    assert nothing < one_wave / 4 and 1.2 * one_wave < two_waves < 2 * one_wave
 
 
 def test_a_trace_that_is_cut_short_gives_nearly_the_same_time(monkeypatch):

@@ -141,15 +141,15 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
     def effort(self, model: Model, config: BlackwellConfig) -> Effort:
         shape, constants, tile = _shape(model.problem, config), model.constants, (config.tile_m, config.tile_n)
         tiles = model.tiles(*tile)
-        waves = ceil_div(tiles, max(1, model.chip.sms // (1 + shape.pair)))
+        waves = tiles / max(1, model.chip.sms // (1 + shape.pair))
         loop = shape.step_cycles(model) * ceil_div(model.sizes.k, shape.depth)
         epilogue, (count, overlap) = model.epilogue_cycles(LANES * config.tile_n), _accumulators(shape)
         each = loop + epilogue if count == 1 else model.overlapped(loop + constants.epilogue * overlap, epilogue)
-        cycles = loop + (waves - 1) * each
+        cycles = loop + (math.ceil(waves) - 1) * each
         ending = (
             epilogue + constants.cluster_start * shape.pair + waves * constants.launch_control * config.launch_control
         )
-        return Effort(cycles, ending, tiles * math.prod(tile), model.loaded_bytes(*tile))
+        return Effort(cycles, ending, tiles * math.prod(tile), model.loaded_bytes(*tile), waves)
 
 
 def _shape(problem: Gemm, config: BlackwellConfig) -> MainloopShape:

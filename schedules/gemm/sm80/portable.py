@@ -169,7 +169,8 @@ class PortableTemplate(GemmTemplate[PortableConfig]):
         epilogue = model.epilogue_cycles(math.prod(tile), 2)
         cycles = each_sm * step * ceil_div(model.sizes.k, depth)
         cycles += (ceil_div(each_sm, together) - 1) * (epilogue + constants.restart)
-        return Effort(cycles, epilogue, tiles * math.prod(tile), model.loaded_bytes(*tile))
+        waves = tiles / (model.chip.sms * together)
+        return Effort(cycles, epilogue, tiles * math.prod(tile), model.loaded_bytes(*tile), waves)
 
 
 def _warp_shape(config: PortableConfig) -> tuple[int, int]:

@@ -201,14 +201,14 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
             (config.tile_m * config.cluster_m, config.tile_n * config.cluster_n),
         )
         tiles, warpgroups = model.tiles(*span), config.tile_m // _rows_per_consumer(config)
-        waves = ceil_div(tiles, max(1, resident_clusters(model.chip.sms, cluster)))
+        waves = tiles / max(1, resident_clusters(model.chip.sms, cluster))
         issued = stage_bytes(problem, config.tile_m // config.cluster_n, config.tile_n // config.cluster_m, depth)
         units = wgmma_cycles(model, config.tile_m, config.tile_n, depth, warpgroups)
         loop = model.step_cycles(units, issued, config.stages - 1) * ceil_div(model.sizes.k, depth)
         epilogue = model.epilogue_cycles(config.tile_m * config.tile_n, warpgroups)
         each = max(loop, (loop + epilogue) / 2) if config.pingpong else loop + epilogue
         ending = epilogue + model.constants.cluster_start * (cluster > 1)
-        return Effort(loop + (waves - 1) * each, ending, tiles * math.prod(span), model.loaded_bytes(*span))
+        return Effort(loop + (math.ceil(waves) - 1) * each, ending, tiles * math.prod(span), model.loaded_bytes(*span), waves)
 
 
 def _rows_per_consumer(config: HopperConfig) -> int:

@@ -22,6 +22,8 @@ from .walking import Walker
 
 _MOST_RESIDENT_CTAS = 32
 _REGISTERS_PER_SCHEDULER = 16384
+_L2_BUS = 64  # bytes in a cycle for each SM, which `l2_power` is given for
+_PARTS = 60  # of the busiest SM's work, each with its own share of the memory
 _LONGEST_NAME = 48
 _HEAVIER = 1.02  # a cluster that loads this much more than the traced one is traced instead
 
@@ -107,14 +109,16 @@ class Estimate:
         trace, traffic = observed.trace, observed.traffic
         work = traffic.work if traffic.work[trace.clusters].sum() else traffic.work * 0 + 1
         own, places = float(work[trace.clusters].sum()), rates.resident_clusters(observed.cluster_size)
+        most = max(_dealt(work.tolist(), places))
+        self._crowding = _crowding(_dealt(work.tolist(), places * observed.occupancy.ctas))
         # A cluster that takes others' work stays for as long as there is any.
         resident = observed.occupancy.ctas
         self.ctas_in_turn = (
-            resident if len(trace.clusters) > 1 else round(max(1, _busiest(work.tolist(), places) / own))
+            resident if len(trace.clusters) > 1 else round(max(1, most / own))
         )
         own = trace.loaded_bytes if trace.is_cut else own
         self.copies_in_grid = float(work.sum() / own)
-        self.copies = max(1, _busiest(work.tolist(), places) / own)  # on the busiest SMs
+        self.copies = max(1, most / own)  # on the busiest SMs
         self.busy_share = self.copies_in_grid * observed.cluster_size / (self.copies * rates.sms)  # of the chip
 
         loaded = sum((warp.loaded for warp in trace.warps), Counter[int]())
@@ -188,6 +192,7 @@ class Estimate:
             dram_latency=rates.dram_seconds * self.hertz,
             misses=self.observed.traffic.misses,
             other_misses=self._other_misses,
+            crowding=self._crowding,
         )
         # The first wave, a full one and the last are replayed. The others take as long as the full one.
         replayed = min(whole, 2 * resident + whole % resident)
@@ -212,14 +217,19 @@ class Estimate:
         return min(rates.hertz, rates.capped_hertz * max(load, 1e-9) ** (-1 / rates.power_exponent))
 
 
-_L2_BUS = 64  # bytes in a cycle for each SM, which `l2_power` is given for
-
-
-def _busiest(work: list[float], places: int) -> float:
-    """The work of the place that gets the most, when each piece in turn goes to the one that has the least."""
+def _dealt(work: list[float], places: int) -> list[float]:
+    """The work of each place, when each piece in turn goes to the one that has the least."""
     if len(set(work)) == 1:
-        return work[0] * math.ceil(len(work) / places)
+        rounds, rest = divmod(len(work), places)
+        return [work[0] * (rounds + (place < rest)) for place in range(places)]
     loads = [0.0] * places
     for each in work:
         heapq.heapreplace(loads, loads[0] + each)
-    return max(loads)
+    return loads
+
+
+def _crowding(loads: list[float]) -> list[float]:
+    """How many places still have work, over their average, as the busiest goes through its own. A last wave has few."""
+    most = max(loads)
+    counts = [sum(load > most * (part + 0.5) / _PARTS for load in loads) for part in range(_PARTS)]
+    return [count * _PARTS / sum(counts) for count in counts]

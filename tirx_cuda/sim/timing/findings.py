@@ -32,7 +32,7 @@ class Finding(NamedTuple):
 def _activities(warp: WarpTrace, estimate: Estimate) -> str:
     code, sites = estimate.observed.machine_code.code, {event.site: event.work for event in warp.events}
     copies = {work.loads for work in sites.values() if isinstance(work, Copy)}
-    names = {code[index].name for index in estimate.observed.walker.visited(warp)}
+    names = {code[index].name for step in set(estimate.observed.walker.walk(warp)) for index in step.path}
     found = {
         "TMA loads": True in copies,
         "loads": not names.isdisjoint(("LDG", "LDGSTS", "LD")),

@@ -19,7 +19,7 @@ from .probes import PROBES, WAITS, Probe, peek
 from .recorder import recorder_of
 from .sampling import Sampler, sampler_of
 from .sass import SassInstruction
-from .slicing import PRODUCTS, backward_slice, data_registers, space_of, stores_that_may_steer
+from .slicing import PRODUCTS, backward_slice, basic_blocks, data_registers, space_of, stores_that_may_steer
 from .stand_ins import STAND_INS
 from .trace import Event, Kind, Load, Site
 
@@ -55,6 +55,8 @@ def instrument(ptx: str, kernel: str | None, sass: Sequence[SassInstruction], *,
         d.identify()
         names.append(d.name)
         guards.append(frozenset([d.register(guard).slot] if guard else []))
+        if d.name == "wgmma.mma_async":  # the simulator writes its sums only at the wait
+            instruction.writes = frozenset(d.next_slots())
         if d.name in WAITS and _is_a_peek(code, pc):
             probes[pc] = peek(instruction, d)
         elif d.name in PROBES:
@@ -65,7 +67,7 @@ def instrument(ptx: str, kernel: str | None, sass: Sequence[SassInstruction], *,
     if not with_data:
         needs = {pc: each.needs | guards[pc] for pc, each in (probes | samplers).items()}
         needs |= {pc: guards[pc] for pc, name in enumerate(names) if name in STAND_INS}
-        kept, needed = _needed(code, names, probes, set().union(*needs.values()))
+        kept, needed = _needed(code, names, probes, needs)
     markers = dict(_markers(code, names, probes, made))
 
     sites = [each.site for each in probes.values()] + [site for each in markers.values() for site in each]
@@ -128,7 +130,7 @@ def _is_a_peek(code: Sequence[Instruction], pc: int) -> bool:
 
 
 def _needed(
-    code: Sequence[Instruction], names: Sequence[str], probes: dict[int, Probe], registers: set[int]
+    code: Sequence[Instruction], names: Sequence[str], probes: dict[int, Probe], needs: dict[int, frozenset[int]]
 ) -> tuple[set[int], set[int]]:
     """The instructions to keep, and the registers that must have their true values."""
     data = data_registers(code, names)
@@ -139,14 +141,11 @@ def _needed(
         if each.successor or _ALWAYS_RUN.match(each.statement.opcode) or (_signals(each) and not each.reads & data)
     }
     while True:
-        kept, needed = backward_slice(code, registers.union(*(code[pc].reads for pc in roots)))
+        kept, needed = backward_slice(code, [*needs.items(), *((pc, code[pc].reads) for pc in roots)])
         if (stores := stores_that_may_steer(code, names, kept, data)) <= roots:
             break
         roots |= stores
-    accumulators = (each.reads | each.writes for each, name in zip(code, names, strict=True) if name in PRODUCTS)
-    if any(names[pc] in PRODUCTS for pc in kept) or (
-        needed & data and any(needed & data & each for each in accumulators)
-    ):
+    if any(names[pc] in PRODUCTS for pc in kept):
         raise NeedsDataError
     return kept | roots, needed
 
@@ -160,10 +159,8 @@ def _markers(
     code: Sequence[Instruction], names: Sequence[str], probes: dict[int, Probe], made: dict[int, list[SassInstruction]]
 ) -> Iterator[tuple[int, list[Site]]]:
     """For each basic block with no event of its own, an instruction by which to find it in the machine code."""
-    starts = {0, len(code), *(pc + 1 for pc, each in enumerate(code) if each.successor)}
-    starts |= {each.successor.pc for each in code if each.successor and each.successor is not EXIT}
     lines = [each.statement.line for each in code]
-    for block in itertools.starmap(range, itertools.pairwise(sorted(starts))):
+    for block in basic_blocks(code):
         ordered = [pc for pc in block if pc in probes or names[pc] == "wgmma.mma_async"]
         for is_probe, group in itertools.groupby(ordered, probes.__contains__):
             if not is_probe and (products := list(group)):

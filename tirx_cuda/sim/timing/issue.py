@@ -1,6 +1,7 @@
 """Turns a warp's way through the machine code into operations, each with its cost to one warp and to the SM."""
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from enum import IntEnum
@@ -9,8 +10,8 @@ from typing import NamedTuple
 from .rates import Rates
 from .sampling import GLOBAL_LOADS, GLOBAL_STORES, SECTOR_BYTES, SHARED_ACCESSES
 from .sass import SassInstruction
-from .trace import Accesses, Event, Site, WarpTrace
-from .walking import START, Position, Walker
+from .trace import Accesses, Event, WarpTrace
+from .walking import Step, Walker
 
 SCHEDULERS = 4
 SHARED_RATE = 128  # bytes in a cycle
@@ -82,31 +83,23 @@ class GridWait(NamedTuple):
 Operation = GridWait | Run | GlobalAccess | Wgmma | GroupCommit | GroupWait | Event
 
 
-class _Leg(NamedTuple):
-    """From one event to the next."""
-
-    operations: list[Operation]
-    position: Position
-    is_pending: bool  # the instruction at `position` made an event, and takes its time after that
-
-
 def operations_of(warp: WarpTrace, walker: Walker, rates: Rates) -> list[Operation]:
     @functools.cache
-    def leg_from(position: Position, is_pending: bool, site: Site | None) -> _Leg:
-        step = walker.step(position, site)
-        path = [walker.code[position.last]._replace(waits=())] * is_pending
+    def operations_on(step: Step, after: int | None, ends_in_event: bool) -> list[Operation]:
+        """The instruction of an event waits before it, and takes its time `after` it."""
+        path = [] if after is None else [walker.code[after]._replace(waits=())]
         path += [walker.code[index] for index in step.path]
-        if ends_in_event := site is not None and not site.only_guides and step.is_found:
-            path[-1] = path[-1]._replace(name="", opcode="")  # only its waits come before the event
-        return _Leg(list(_schedule(path, warp.accesses, rates)), step.position, ends_in_event)
+        if ends_in_event:
+            path[-1] = path[-1]._replace(name="", opcode="")
+        return list(_schedule(path, warp.accesses, rates))
 
-    operations, leg = list[Operation](), _Leg([], START, False)
-    for event in warp.events:
-        leg = leg_from(leg.position, leg.is_pending, event.site)
-        operations += leg.operations
-        if not event.site.only_guides:
-            operations.append(event)
-    return operations + leg_from(leg.position, leg.is_pending, None).operations
+    operations, after = list[Operation](), None
+    for event, step in itertools.zip_longest(warp.events, walker.walk(warp)):
+        is_timed = event is not None and not event.site.only_guides
+        operations += operations_on(step, after, is_timed and step.is_found)
+        operations += [event] * is_timed
+        after = step.position.last if is_timed and step.is_found else None
+    return operations
 
 
 def _schedule(path: Sequence[SassInstruction], accesses: Mapping[int, Accesses], rates: Rates) -> Iterator[Operation]:

@@ -28,6 +28,7 @@ class Memory(NamedTuple):
     dram_latency: float
     misses: Mapping[int, Misses]
     other_misses: Misses  # at the lines that were not surveyed
+    crowding: Sequence[float]  # how many share the memory, over their average, in equal parts of the bytes loaded
 
 
 class Waiting(NamedTuple):
@@ -97,9 +98,10 @@ class Replay:
         self.ends: list[float] = []  # of the copies, earliest first
         self._queue: list[tuple[float, int, _Warp]] = []
         self._order, self._unstarted, self._started_warps = itertools.count(), 0, 0
+        self._loaded, self._all_loaded = 0.0, 1.0
 
     def run(self, copies: int, resident: int) -> None:
-        self._unstarted = copies
+        self._unstarted, self._all_loaded = copies, max(1.0, copies * self._trace.loaded_bytes)
         for _ in range(min(copies, resident)):
             self._start(0)
         queue, order = self._queue, self._order
@@ -254,7 +256,10 @@ class Replay:
         memory, spared = self._memory, 1 - self._rates.queueing
         misses = memory.misses.get(line, memory.other_misses)
         if size:
-            l2, dram = size * memory.l2_per_byte, size * misses.from_dram * memory.dram_per_byte
+            part = min(int(self._loaded * len(memory.crowding) / self._all_loaded), len(memory.crowding) - 1)
+            self._loaded += size
+            shared = size * memory.crowding[part]
+            l2, dram = shared * memory.l2_per_byte, shared * misses.from_dram * memory.dram_per_byte
             done = max(done, sm.l2.reserve(start, l2) - spared * l2, sm.dram.reserve(start, dram) - spared * dram)
         return done + slow * misses.delayed * memory.dram_latency * (size > 0 or slow < 1)
 

@@ -1,28 +1,41 @@
 """Finds the instructions that a trace depends on. Data is never among them, unless it steers the kernel."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 from ..lanes import FLOAT_TYPES
-from ..ptx.program import Instruction
+from ..ptx.program import EXIT, Instruction
 
 PRODUCTS = ("mma", "wmma.mma", "wgmma.mma_async", "tcgen05.ld")  # their results are those of MMAs
 _BULK_LOADS = ("ldmatrix", "wmma.load")
 
 
-def backward_slice(code: Sequence[Instruction], registers: Iterable[int]) -> tuple[set[int], set[int]]:
-    """The positions of the instructions that these registers depend on, and all the registers on the way."""
-    writers = defaultdict(list)
-    for pc, instruction in enumerate(code):
-        for slot in instruction.writes:
-            writers[slot].append(pc)
-    positions, needed = set[int](), set(registers)
-    pending = list(needed)
+def basic_blocks(code: Sequence[Instruction]) -> list[range]:
+    starts = {0, len(code), *(pc + 1 for pc, each in enumerate(code) if each.successor)}
+    starts |= {each.successor.pc for each in code if each.successor and each.successor is not EXIT}
+    return list(itertools.starmap(range, itertools.pairwise(sorted(starts))))
+
+
+def backward_slice(code: Sequence[Instruction], uses: Iterable[tuple[int, Iterable[int]]]) -> tuple[set[int], set[int]]:
+    """The instructions that some registers depend on, where they are read, and all the registers on the way."""
+    writers, local_writer = defaultdict(list), dict[tuple[int, int], int]()
+    for block in basic_blocks(code):
+        latest = dict[int, int]()
+        for pc in block:
+            local_writer |= {(pc, slot): latest[slot] for slot in code[pc].reads if slot in latest}
+            for slot in code[pc].writes:
+                writers[slot].append(pc)
+                latest.pop(slot, None)
+            latest |= dict.fromkeys(code[pc].writes if code[pc].guard is None else (), pc)
+    positions, needed = set[int](), set[int]()
+    pending = [(pc, slot) for pc, slots in uses for slot in slots]
     while pending:
-        for pc in set(writers[pending.pop()]) - positions:
-            positions.add(pc)
-            pending += code[pc].reads - needed
-            needed |= code[pc].reads
+        needed.add((use := pending.pop())[1])
+        for pc in [local_writer[use]] if use in local_writer else writers.pop(use[1], []):
+            if pc not in positions:
+                positions.add(pc)
+                pending += [(pc, slot) for slot in code[pc].reads]
     return positions, needed
 
 

@@ -39,9 +39,9 @@ class Survey:
         """`warp` has run to its end, and lends its memory. The CTAs are the grid's first, cluster by cluster."""
         self._kernel, self._warp, self._ctas = kernel, warp, ctas
         code = kernel.program.code
-        branches = (each.reads for each in code if each.successor)
-        loads = (load.needs | code[pc].reads for pc, load in kernel.loads.items())
-        self._needed = backward_slice(code, set().union(*branches, *loads))[0]
+        branches = [(pc, each.reads) for pc, each in enumerate(code) if each.successor]
+        loads = [(pc, load.needs | code[pc].reads) for pc, load in kernel.loads.items()]
+        self._needed = backward_slice(code, branches + loads)[0]
         self._registers = list(kernel.program.registers)
         places = [_place(warp, index) for index in range(ctas)]
         for slot, preset in kernel.program.presets.items():

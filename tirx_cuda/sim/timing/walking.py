@@ -6,7 +6,8 @@ two events a warp took the shortest way that passes no other such instruction.
 
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from .sass import SassInstruction
@@ -20,7 +21,8 @@ class Position(NamedTuple):
     marked: frozenset[int]  # those in its basic block that markers have stood for, since the warp entered it
 
 
-class Step(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Step:
     path: tuple[int, ...]  # the instructions to run. For an event, the last is its own, if it has one.
     is_found: bool
     position: Position
@@ -31,7 +33,7 @@ START = Position(-1, frozenset())
 
 class Walker:
     def __init__(self, code: Sequence[SassInstruction], sites: Sequence[Site]) -> None:
-        self.code, self._steps = code, dict[tuple[Position, Site | None], Step]()
+        self.code, self._steps = code, dict[tuple[Position, Site | None, Site | None], Step]()
         targets = {to for index, each in enumerate(code) for to in each.successors if to != index + 1}
         self._block_starts = [0]
         for index in range(1, len(code)):
@@ -64,20 +66,38 @@ class Walker:
             if distance == min(distances) and (distance <= _NEAR_LINES or site.kind is Kind.WGMMA):
                 self._instances[site].add(index)
 
-    def step(self, position: Position, site: Site | None) -> Step:
-        """To the next event, or with None to the exit."""
-        if (step := self._steps.get((position, site))) is None:
-            is_marker = site is not None and site.kind is Kind.MARKER
-            step = self._to_marker(position, site) if site and is_marker else self._to_event(position, site)
-            self._steps[position, site] = step
+    def walk(self, warp: WarpTrace) -> Iterator[Step]:
+        """A step to each event, and one to the exit."""
+        sites = [*(event.site for event in warp.events), None]
+        doubtful = {site for site, own in self._instances.items() if site.kind is Kind.MARKER and not self._effects_in(own)}
+        position, ahead = START, 0
+        for index, site in enumerate(sites):
+            while ahead <= index < len(sites) - 1 or sites[ahead] in doubtful:
+                ahead += 1
+            key = position, site, sites[ahead] if site in doubtful else site
+            if (step := self._steps.get(key)) is None:
+                step = self._steps[key] = self._step(*key)
+            position = step.position
+            yield step
+
+    def _effects_in(self, indices: Iterable[int]) -> int:
+        return sum(self.code[index].has_effect for index in indices)
+
+    def _step(self, position: Position, site: Site | None, certain: Site | None) -> Step:
+        """ptxas may move plain arithmetic anywhere. Its marker is dropped if it is a detour to the next `certain` site."""
+        if site is None or site.kind is not Kind.MARKER:
+            return self._to_event(position, site)
+        step = self._to_marker(position, site)
+        if certain is not site and step.path:
+            targets = self._instances[certain] if certain else self._exits
+            direct, onward = (self._nearest(last, targets) for last in (position.last, step.path[-1]))
+            if direct and (not onward or self._effects_in(step.path + onward) > self._effects_in(direct)):
+                return Step((), False, position)
         return step
 
-    def visited(self, warp: WarpTrace) -> set[int]:
-        position, steps = START, set[Step]()
-        for site in (*(event.site for event in warp.events), None):
-            steps.add(step := self.step(position, site))
-            position = step.position
-        return {index for step in steps for index in step.path}
+    def _passes_a_landmark(self, last: int, path: tuple[int, ...]) -> bool:
+        ends = self._block_starts[last] if last >= 0 else -1, self._block_starts[path[-1]]
+        return any(index in self._landmarks and self._block_starts[index] not in ends for index in path)
 
     def _to_event(self, position: Position, site: Site | None) -> Step:
         own = self._instances[site] if site else self._exits
@@ -99,9 +119,7 @@ class Walker:
         unrolled = {index for index in own if copies[self._block_starts[index]] == max(copies.values())}
         ahead = {index for index in own if index > last and self._block_starts[index] == block}
         path = self._nearest(last, ahead) or self._nearest(last, unrolled) or self._nearest(last, own)
-        ends = block, path and self._block_starts[path[-1]]
-        if not path or any(index in self._landmarks and self._block_starts[index] not in ends for index in path):
-            # ptxas has moved it past something that the warp would have had to do first.
+        if not path or self._passes_a_landmark(last, path):  # ptxas has moved it past what the warp must do first
             return Step((), False, position)
         return Step(path, True, Position(path[-1], self._after(position, path).marked | {path[-1]}))
 
