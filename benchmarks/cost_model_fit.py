@@ -95,9 +95,7 @@ def main(
         times = cases[problem] = profiled(problem, chip, top, file)
         (estimate, chosen), best = ranking(problem, chip)[0], min(times, key=times.__getitem__)
         losses.append(times[chosen] / times[best])
-        print(
-            f"{problem.describe()}: {losses[-1]:.3f} of the best, estimated at {estimate / times[chosen]:.2f} of it"
-        )
+        print(f"{problem.describe()}: {losses[-1]:.3f} of the best, estimated at {estimate / times[chosen]:.2f} of it")
         print(f"    {brief(chosen)}\n    {brief(best)}", flush=True)
     print(
         f"The first choice takes {statistics.geometric_mean(losses):.3f} of the best, and {max(losses):.3f} at worst."

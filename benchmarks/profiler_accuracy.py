@@ -30,7 +30,8 @@ from rich.table import Table
 from tirx_cuda.backend.chips import PARTS
 from tirx_cuda.backend.profiling import observe_launch, profiler_rates
 from tirx_cuda.errors import Error
-from tirx_cuda.sim.timing.estimating import Estimate, Observed
+from tirx_cuda.sim.timing.estimating import Estimate
+from tirx_cuda.sim.timing.observing import Observed
 
 Record = dict[str, Any]
 _APART = 1.1  # two times must differ by this for their order to count

@@ -23,9 +23,7 @@ for chip in (CHIPS[name] for name in sys.argv[1:] or ("h100", "b200")):
                 fixed, best_config(fixed, chip), chip
             )
         worst, kernels = max(losses, key=losses.__getitem__), len({config for _, config in ranges})
-        print(
-            f"{chip.name} {problem.describe()}: {kernels} kernels, at worst {losses[worst]:.2f} at M = {worst}"
-        )
+        print(f"{chip.name} {problem.describe()}: {kernels} kernels, at worst {losses[worst]:.2f} at M = {worst}")
         everywhere += losses.values()
     mean, within = statistics.geometric_mean(everywhere), statistics.fmean(each <= 1.15 for each in everywhere)
     print(

@@ -69,7 +69,11 @@ class FusedEpilogue:
             by_column = self._load("n", 0, column, 2)
             for index, ((block, half), of_row) in enumerate(zip(halves, by_row, strict=True)):
                 row = layout.row(block, half)
-                loaded = of_row | by_column | (self._unpacked(group * len(halves) + index) or self._load("mn", row, column, 2))
+                loaded = (
+                    of_row
+                    | by_column
+                    | (self._unpacked(group * len(halves) + index) or self._load("mn", row, column, 2))
+                )
                 for at in range(2):
                     products = [each[block, group, half, at] for each in sums]
                     assign(outputs[block, group, half, at], self._value(products, loaded, row, column, at))
@@ -86,7 +90,10 @@ class FusedEpilogue:
                 loaded[operand.name] = [self._arguments.value(operand)]
                 continue
             width = min(count, self._problem.vector(operand))
-            places = (self._place(operand, varying, row, column + at) for at in range(0, count if "n" in varying else 1, width))
+            places = (
+                self._place(operand, varying, row, column + at)
+                for at in range(0, count if "n" in varying else 1, width)
+            )
             loaded[operand.name] = [
                 variable(value, operand.name)
                 for address, inside in places

@@ -100,7 +100,7 @@ def test_wgmma_takes_the_cycles_that_flash_vla_measured(n, measured):
         #pragma unroll 1
         do {{
             asm volatile("wgmma.fence.sync.aligned;");
-            asm volatile("wgmma.mma_async.sync.aligned.m64n{n}k16.f32.f16.f16 {{{sums}}},"
+            for (int j = 0; j < 4; j++) asm volatile("wgmma.mma_async.sync.aligned.m64n{n}k16.f32.f16.f16 {{{sums}}},"
                 "%{n // 2}, %{n // 2}, 1, 1, 1, 0, 0; wgmma.commit_group.sync.aligned;" : {operands} : "l"(descriptor));
         }} while (++i < count);
         asm volatile("wgmma.wait_group.sync.aligned 0;" : {operands} :: "memory");
@@ -108,14 +108,16 @@ def test_wgmma_takes_the_cycles_that_flash_vla_measured(n, measured):
     }}"""
     once, twice = (profile(source, floats(128), np.int64(64), np.int32(each), block=128) for each in (count, 2 * count))
     assert "serialised" not in str(once)
-    assert (cycles(twice) - cycles(once)) / count == pytest.approx(measured, rel=0.05)
-    waits = source.replace("(descriptor));", "(descriptor)); if (i == 999) printf(\"\");")
+    assert (cycles(twice) - cycles(once)) / (4 * count) == pytest.approx(measured, rel=0.05)
+    waits = source.replace("(descriptor));", '(descriptor)); if (i == 999) printf("");')
     serialised = profile(waits, floats(256), np.int64(64), np.int32(count), block=128)
     assert "serialised wgmma at PTX line" in str(serialised)
     assert "the data steers" not in str(serialised)
     steered = source.replace("out[threadIdx.x] = d[0];", "if (d[0] > 0) __syncthreads();")
     steered = steered.replace("int i = 0;", f"int i = 0; for (int j = 0; j < {n // 2}; j++) d[j] = 0;")
-    assert "the data steers" in str(profile(steered, floats(1), np.int64(64), np.int32(1), block=128, shared_bytes=9999))
+    assert "the data steers" in str(
+        profile(steered, floats(1), np.int64(64), np.int32(1), block=128, shared_bytes=9999)
+    )
     assert cycles(serialised) > cycles(once) + 30 * count
 
 
@@ -196,6 +198,27 @@ def test_data_that_steers_the_kernel_is_really_moved():
     few, many = (profile(source, np.array([count], np.int32), np.zeros(100, np.int32), block=1) for count in (10, 100))
     assert "the data steers this kernel" in str(few)
     assert cycles(many) > 3 * cycles(few)
+
+
+BARRIER = """
+    __shared__ long long storage;
+    int barrier = __cvta_generic_to_shared(&storage), passed;
+    if (threadIdx.x == 0) asm volatile("mbarrier.init.shared.b64 [%0], 1;" :: "r"(barrier));
+    __syncthreads();
+    #define ARRIVE asm volatile("mbarrier.arrive.shared.b64 _, [%0];" :: "r"(barrier) : "memory")
+    #define TRY(parity) asm volatile("{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2;" \\
+        "selp.b32 %0, 1, 0, p;}" : "=r"(passed) : "r"(barrier), "r"(parity) : "memory")
+    #define WORK _Pragma("unroll 1") for (int i = 0; i < 50; i++) out[threadIdx.x] += 1
+"""
+
+
+def test_a_look_ahead_at_a_barrier_does_not_hold_the_warp():
+    roles = "if (threadIdx.x == 0) { WORK; ARRIVE; } else if (threadIdx.x == 32) { TRY(0); STEPS; }"
+    waiting, peeking = (
+        profile(f"(volatile float* out) {{{BARRIER}{roles.replace('STEPS', steps)}}}", floats(64), block=64)
+        for steps in ("while (!passed) TRY(0); WORK", "WORK; while (!passed) TRY(0)")
+    )
+    assert cycles(waiting) == pytest.approx(2 * cycles(peeking), rel=0.1)
 
 
 def test_a_cta_may_wait_for_another():

@@ -168,3 +168,28 @@ def test_swapped_model_keeps_its_state_and_trains_under_autocast(simulated):
     forward = torch.autocast("cpu", torch.bfloat16)(lambda x, *_: model["body"](x))
     assert_right_with_gradients(forward, (x, layer.weight, layer.bias))
     assert len(outputs) == 1
+
+
+def test_a_call_skips_the_dispatcher_only_if_nothing_would_see_it_there(simulated, monkeypatch):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {})
+
+    dispatched, dense = [], ours.gradients.dense
+    monkeypatch.setattr(ours.gradients, "dense", lambda *arguments: dispatched.append(1) or dense(*arguments))
+    x, weight = integers(12, 64), torch.nn.Parameter(integers(32, 64))
+
+    def is_dispatched(x):
+        dispatched.clear()
+        assert_same(ours.linear(x, weight).detach(), x.double() @ weight.detach().double().T)
+        return bool(dispatched)
+
+    assert is_dispatched(x)
+    with torch.no_grad():
+        assert not is_dispatched(x)
+        assert is_dispatched(torch._neg_view(x))
+        for watcher in (Watching(), torch.autograd.forward_ad.dual_level(), torch.autograd.profiler.profile()):
+            with watcher:
+                assert is_dispatched(x)

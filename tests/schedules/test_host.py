@@ -9,7 +9,7 @@ from support.gemms import assert_exact, target
 
 import tirx_cuda
 from tirx_cuda import Epilogue, Gemm
-from tirx_cuda.schedules import HopperConfig, PortableConfig, SplitConfig
+from tirx_cuda.schedules import HopperConfig, PortableConfig
 
 SMALL = HopperConfig(tile_m=64, tile_n=64, consumers=1)
 

@@ -9,7 +9,8 @@ from ..errors import InvalidArgumentError, TargetError
 from ..sim.launching import Argument
 from ..sim.linker import load_program
 from ..sim.machine.shape import check_shape
-from ..sim.timing.estimating import Estimate, Observed, observe
+from ..sim.timing.estimating import Estimate
+from ..sim.timing.observing import Observed, observe
 from ..sim.timing.rates import Rates
 from ..sim.timing.sass import MachineCode, parse_sass
 from ..sim.timing.tracing import MOST_STEPS, Launch

@@ -211,7 +211,7 @@ class Simulation:
         for index, argument in enumerate(arguments):
             if not isinstance(argument, np.ndarray | np.number | int | float):
                 raise InvalidArgumentError(
-                    f"Argument {index} is a {type(argument).__name__}, but the simulator takes NumPy arrays and numbers."
+                    f"Argument {index} is a {type(argument).__name__}, but only NumPy arrays and numbers will do."
                 )
         if packs:
             arguments = [_packed(each) if isinstance(each, np.ndarray) else each for each in arguments]

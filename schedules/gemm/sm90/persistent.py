@@ -208,7 +208,9 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
         epilogue = model.epilogue_cycles(config.tile_m * config.tile_n, warpgroups)
         each = max(loop, (loop + epilogue) / 2) if config.pingpong else loop + epilogue
         ending = epilogue + model.constants.cluster_start * (cluster > 1)
-        return Effort(loop + (math.ceil(waves) - 1) * each, ending, tiles * math.prod(span), model.loaded_bytes(*span), waves)
+        return Effort(
+            loop + (math.ceil(waves) - 1) * each, ending, tiles * math.prod(span), model.loaded_bytes(*span), waves
+        )
 
 
 def _rows_per_consumer(config: HopperConfig) -> int:

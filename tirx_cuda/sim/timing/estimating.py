@@ -1,104 +1,20 @@
-"""From one cluster to the chip: occupancy, waves, each SM's share of the memory, and the clock under the power cap."""
+"""From one cluster to the chip: waves, each SM's share of the memory, and the clock under the power cap."""
 
 import heapq
 import math
 from collections import Counter
-from dataclasses import dataclass
-from typing import NamedTuple
 
-from ...errors import InvalidArgumentError
-from ..lanes import WARP_SIZE
-from ..machine.memory import SHARED_START
-from ..machine.tensor_memory import COLUMNS
-from .instrumenting import Instrumented, NeedsDataError, instrument
-from .issue import SCHEDULERS, Unit, operations_of
+import numpy as np
+
+from .issue import Unit, operations_of
+from .observing import Observed
 from .rates import Rates
-from .replay import Memory, Replay
-from .sass import MachineCode
-from .trace import Trace
-from .tracing import Launch, record
-from .traffic import Misses, Traffic, traffic_of
-from .walking import Walker
+from .replay import Replay
+from .traffic import Misses
+from .units import MemoryShare
 
-_MOST_RESIDENT_CTAS = 32
-_REGISTERS_PER_SCHEDULER = 16384
 _L2_BUS = 64  # bytes in a cycle for each SM, which `l2_power` is given for
 _PARTS = 60  # of the busiest SM's work, each with its own share of the memory
-_LONGEST_NAME = 48
-_HEAVIER = 1.02  # a cluster that loads this much more than the traced one is traced instead
-
-
-class Occupancy(NamedTuple):
-    ctas: int  # on an SM at once
-    limit: str
-
-
-@dataclass
-class Observed:
-    """All that is known of a launch before any time is put on it."""
-
-    trace: Trace
-    traffic: Traffic
-    name: str
-    machine_code: MachineCode
-    walker: Walker
-    sources: dict[int, str]
-    occupancy: Occupancy
-    cluster_size: int
-    dependent: bool
-
-
-def observe(
-    ptx: str, kernel: str, machine_code: MachineCode, launch: Launch, rates: Rates,
-    *, dependent: bool, warm: bool,
-) -> Observed:  # fmt: skip
-    sass, registers, _ = machine_code
-
-    def observe_with(instrumented: Instrumented, may_cut: bool = True) -> Observed:
-        size, capacity = math.prod(launch.shape.cluster), rates.l2_bytes * rates.l2_capacity_share
-
-        def follow(cluster: int, occupancy: Occupancy) -> tuple[Trace, Traffic, Occupancy]:
-            places = rates.resident_clusters(size)
-            trace, recorder = record(instrumented, launch, cluster, occupancy.ctas * places, may_cut=may_cut)
-            occupancy = _occupancy(instrumented, launch, registers, trace.tensor_columns, rates)
-            resident = occupancy.ctas * places
-            return trace, traffic_of(instrumented, trace, recorder, resident, capacity, warm=warm), occupancy
-
-        assumed = _occupancy(instrumented, launch, registers, 0, rates)
-        trace, traffic, occupancy = follow(0, assumed)
-        if len(trace.clusters) > 1:
-            if occupancy != assumed:  # so it took the work of the wrong clusters
-                trace, traffic, _ = follow(0, occupancy)
-        elif traffic.work.max() > _HEAVIER * traffic.work[0]:
-            trace, traffic, occupancy = follow(int(traffic.work.argmax()), occupancy)
-        if trace.is_cut and not (traffic.is_known and trace.loaded_bytes):
-            return observe_with(instrumented, may_cut=False)
-        walker, sources = Walker(sass, instrumented.sites), instrumented.sources
-        name = kernel if len(kernel) <= _LONGEST_NAME else f"{kernel[:_LONGEST_NAME]}..."
-        return Observed(trace, traffic, name, machine_code, walker, sources, occupancy, size, dependent)
-
-    try:
-        return observe_with(instrument(ptx, kernel, sass, with_data=False))
-    except NeedsDataError:
-        return observe_with(instrument(ptx, kernel, sass, with_data=True))
-
-
-def _occupancy(kernel: Instrumented, launch: Launch, registers: int, tensor_columns: int, rates: Rates) -> Occupancy:
-    warps, shared = launch.shape.warps, kernel.program.sizes["shared"] + launch.shape.shared_bytes
-    warps_by_registers = _REGISTERS_PER_SCHEDULER // (WARP_SIZE * -(-max(registers, 1) // 8) * 8) * SCHEDULERS
-    limits = {
-        "shared memory": (rates.shared_bytes + SHARED_START) // (shared + SHARED_START),
-        "registers": warps_by_registers // warps,
-        "tensor memory": COLUMNS // max(tensor_columns, 1),
-        "threads": int(rates.threads_per_sm) // (warps * WARP_SIZE),
-        "the count of CTAs": _MOST_RESIDENT_CTAS,
-    }
-    limit = min(limits, key=limits.__getitem__)
-    if not limits[limit]:
-        raise InvalidArgumentError(
-            f"No SM can hold a CTA of {warps * WARP_SIZE} threads with {registers} registers each. Launch fewer."
-        )
-    return Occupancy(limits[limit], limit)
 
 
 class Estimate:
@@ -106,21 +22,32 @@ class Estimate:
 
     def __init__(self, observed: Observed, rates: Rates) -> None:
         self.observed, self.rates = observed, rates
-        trace, traffic = observed.trace, observed.traffic
-        work = traffic.work if traffic.work[trace.clusters].sum() else traffic.work * 0 + 1
-        own, places = float(work[trace.clusters].sum()), rates.resident_clusters(observed.cluster_size)
-        most = max(_dealt(work.tolist(), places))
-        self._crowding = _crowding(_dealt(work.tolist(), places * observed.occupancy.ctas))
-        # A cluster that takes others' work stays for as long as there is any.
-        resident = observed.occupancy.ctas
-        self.ctas_in_turn = (
-            resident if len(trace.clusters) > 1 else round(max(1, most / own))
-        )
-        own = trace.loaded_bytes if trace.is_cut else own
-        self.copies_in_grid = float(work.sum() / own)
-        self.copies = max(1, most / own)  # on the busiest SMs
-        self.busy_share = self.copies_in_grid * observed.cluster_size / (self.copies * rates.sms)  # of the chip
+        self._deal_the_grid()
+        self._count_bytes()
+        self._operations = [operations_of(warp, observed.walker, rates) for warp in observed.trace.warps]
+        self.hertz = rates.hertz
+        self._replay()
+        if (capped := self._capped_hertz()) < 0.99 * self.hertz:
+            self.hertz = capped
+            self._replay()
+            # At the lower clock memory is faster in cycles, and the load a little higher.
+            self.hertz = math.sqrt(self.hertz * self._capped_hertz())
 
+    def _deal_the_grid(self) -> None:
+        """Work is counted in copies of the trace, by the bytes that they load."""
+        observed, trace, resident = self.observed, self.observed.trace, self.observed.occupancy.ctas
+        work = observed.traffic.work if trace.loaded_bytes else np.ones_like(observed.traffic.work)
+        own, places = float(work[trace.clusters].sum()), self.rates.resident_clusters(observed.cluster_size)
+        most = max(_dealt(work.tolist(), places))
+        self._crowding = _crowding(_dealt(work.tolist(), places * resident))
+        # A cluster that takes others' work stays for as long as there is any.
+        self.ctas_in_turn = resident if len(trace.clusters) > 1 else round(max(1, most / own))
+        traced = trace.loaded_bytes if trace.is_cut else own
+        self.copies_in_grid, self.copies = float(work.sum() / traced), max(1, most / traced)  # on the busiest SMs
+        self.busy_share = self.copies_in_grid * observed.cluster_size / (self.copies * self.rates.sms)  # of the chip
+
+    def _count_bytes(self) -> None:
+        trace, traffic = self.observed.trace, self.observed.traffic
         loaded = sum((warp.loaded for warp in trace.warps), Counter[int]())
         surveyed = {line: size for line, size in loaded.items() if line in traffic.misses}
         from_dram = sum(size * traffic.misses[line].from_dram for line, size in surveyed.items())
@@ -131,15 +58,6 @@ class Estimate:
         # What a launch stores pushes as much out of the L2, unless all that it touches stays there.
         self.dram_bytes = self._missed_bytes + self.stored_bytes * (self._missed_bytes > 0 or not self.l2_bytes)
         self.distinct_bytes = self.l2_bytes * traffic.distinct_share + self.stored_bytes
-
-        self._operations = [operations_of(warp, observed.walker, rates) for warp in trace.warps]
-        self.hertz = rates.hertz
-        self._replay()
-        if (capped := self._capped_hertz()) < 0.99 * self.hertz:
-            self.hertz = capped
-            self._replay()
-            # At the lower clock memory is faster in cycles, and the load a little higher.
-            self.hertz = math.sqrt(self.hertz * self._capped_hertz())
 
     @property
     def launch_seconds(self) -> float:
@@ -164,12 +82,12 @@ class Estimate:
         sms, cycles = self.replay.sms, self.cycles * len(self.replay.ends) / self.copies
 
         def of_unit(unit: Unit) -> float:
-            return max(sm.utilization(unit) for sm in sms)
+            return max(sm.busy_cycles(unit) for sm in sms)
 
         busy = {
             "the tensor cores": of_unit(Unit.TENSOR) + max(pipe.busy for sm in sms for pipe in sm.tensor),
             "DRAM": self.dram_bytes / self._dram_rate * cycles / self.cycles,
-            "the L2": max(sm.l2.busy for sm in sms),
+            "the L2": self.replay.memory.l2.busy,
             "TMA": max(sm.tma.busy for sm in sms),
             "stores": max(sm.stores.busy for sm in sms),
             "shared memory and the L1": of_unit(Unit.MEMORY),
@@ -185,17 +103,18 @@ class Estimate:
 
     def _replay(self) -> None:
         rates, resident, whole = self.rates, self.observed.occupancy.ctas, self.ctas_in_turn
+        # The first wave, a full one and the last are replayed. The others take as long as the full one.
+        replayed = min(whole, 2 * resident + whole % resident)
         sharers = self.copies_in_grid / self.copies
-        memory = Memory(
+        memory = MemoryShare(
             l2_per_byte=sharers * self.hertz / (rates.l2_bytes_per_second_per_sm * rates.sms),
             dram_per_byte=sharers / self._dram_rate * self.dram_bytes / max(self._missed_bytes, 1),
             dram_latency=rates.dram_seconds * self.hertz,
             misses=self.observed.traffic.misses,
             other_misses=self._other_misses,
             crowding=self._crowding,
+            total_bytes=replayed * self.observed.trace.loaded_bytes,
         )
-        # The first wave, a full one and the last are replayed. The others take as long as the full one.
-        replayed = min(whole, 2 * resident + whole % resident)
         self.replay = Replay(self.observed.trace, self._operations, rates, memory)
         self.replay.run(replayed, resident)
         ends, cycles = self.replay.ends, self.replay.ends[-1]

@@ -51,10 +51,10 @@ def roles_of(estimate: Estimate) -> list[Role]:
     for position, warp in enumerate(trace.warps):
         if warp.rank == 0:
             members[_activities(warp, estimate)].append(position)
-    life, roles = max(each.end for each in times), []
+    life, roles = max(each.now for each in times), []
     for name, positions in members.items():
         waiting = sum(wait.end - wait.start for at in positions for wait in times[at].waits) / len(positions) / life
-        alive = sum(times[at].end for at in positions) / len(positions) / life
+        alive = sum(times[at].now for at in positions) / len(positions) / life
         roles.append(
             Role(name, positions, _label([trace.warps[at].index for at in positions]), alive - waiting, waiting)
         )
@@ -98,7 +98,7 @@ def findings_of(estimate: Estimate) -> list[Finding]:
 
 def _long_waits(estimate: Estimate) -> Iterator[Finding]:
     times = estimate.replay.warps
-    life = max(each.end for each in times)
+    life = max(each.now for each in times)
     for role in roles_of(estimate):
         totals: dict[tuple[str, str], float] = defaultdict(float)
         for wait in (wait for at in role.warps for wait in times[at].waits):

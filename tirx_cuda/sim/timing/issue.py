@@ -68,6 +68,7 @@ class Wgmma(NamedTuple):
 class GroupCommit(NamedTuple):
     scoreboard: int
     of_bulk_copies: bool  # or of cp.async
+    line: int
 
 
 class GroupWait(NamedTuple):
@@ -76,11 +77,16 @@ class GroupWait(NamedTuple):
     line: int
 
 
+class GateWait(NamedTuple):
+    gate: int
+    line: int
+
+
 class GridWait(NamedTuple):
     """`griddepcontrol.wait`."""
 
 
-Operation = GridWait | Run | GlobalAccess | Wgmma | GroupCommit | GroupWait | Event
+Operation = GateWait | GridWait | Run | GlobalAccess | Wgmma | GroupCommit | GroupWait | Event
 
 
 def operations_of(warp: WarpTrace, walker: Walker, rates: Rates) -> list[Operation]:
@@ -97,7 +103,10 @@ def operations_of(warp: WarpTrace, walker: Walker, rates: Rates) -> list[Operati
     for event, step in itertools.zip_longest(warp.events, walker.walk(warp)):
         is_timed = event is not None and not event.site.only_guides
         operations += operations_on(step, after, is_timed and step.is_found)
-        operations += [event] * is_timed
+        if is_timed and (event.signals or event.work):
+            operations.append(event)
+        if is_timed and event.awaits is not None:
+            operations.append(GateWait(event.awaits, event.site.line))
         after = step.position.last if is_timed and step.is_found else None
     return operations
 
@@ -133,7 +142,7 @@ def _special(instruction: SassInstruction, sums: Accesses | None, rates: Rates) 
         return GridWait()
     if name in ("LDGDEPBAR", "UTMACMDFLUSH"):
         board = instruction.result_scoreboard if name == "LDGDEPBAR" else instruction.operand_scoreboard
-        return GroupCommit(board or 0, name == "UTMACMDFLUSH")
+        return GroupCommit(board or 0, name == "UTMACMDFLUSH", instruction.line)
     return None
 
 

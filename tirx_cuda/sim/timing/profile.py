@@ -64,7 +64,7 @@ def _report(estimate: Estimate) -> Iterator[str]:
         yield f"  {'note':<10}not all CTAs could be followed, so all are taken to work as much as the one that was"
     yield "Roles"
     for role in roles_of(estimate):
-        yield f"  {role.label:<14}busy {role.busy:>4.0%}, waiting {role.waiting:>4.0%}   {role.name}"
+        yield f"  {role.label:<15} busy {role.busy:>4.0%}, waiting {role.waiting:>4.0%}   {role.name}"
     findings = findings_of(estimate)
     yield from ["Lines"] * bool(findings)
     for kind in dict.fromkeys(each.kind for each in findings):

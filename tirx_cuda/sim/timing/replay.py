@@ -4,31 +4,30 @@ import heapq
 import itertools
 import math
 from collections import defaultdict, deque
-from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from .issue import SCHEDULERS, SHARED_RATE, GlobalAccess, GridWait, GroupCommit, GroupWait, Operation, Run, Unit, Wgmma
+from .issue import (
+    SCHEDULERS,
+    SHARED_RATE,
+    GateWait,
+    GlobalAccess,
+    GridWait,
+    GroupCommit,
+    GroupWait,
+    Operation,
+    Run,
+    Wgmma,
+)
 from .rates import Rates
-from .sampling import GLOBAL_STORES
 from .sass import SCOREBOARDS
 from .trace import Copy, Event, Kind, Product, Trace
-from .traffic import Misses
+from .units import SM, Memory, MemoryShare
 
 _SLACK = 24  # the cycles by which a warp may get ahead of the others, before they have their turn
-_WGMMAS_AHEAD, _PRODUCTS_AHEAD, _LOADS_AHEAD = 2, 8, 512  # after which the issuing warp stalls. The last is in cycles.
+_WGMMAS_AHEAD, _PRODUCTS_AHEAD = 2, 8  # in flight, after which the issuing warp stalls
 _SHORTEST_WAIT = 16  # that is noted
-
-
-class Memory(NamedTuple):
-    """The cluster's fair share of the chip, in cycles."""
-
-    l2_per_byte: float
-    dram_per_byte: float
-    dram_latency: float
-    misses: Mapping[int, Misses]
-    other_misses: Misses  # at the lines that were not surveyed
-    crowding: Sequence[float]  # how many share the memory, over their average, in equal parts of the bytes loaded
+_TENSOR_CORES = "the tensor cores"
 
 
 class Waiting(NamedTuple):
@@ -38,231 +37,205 @@ class Waiting(NamedTuple):
     what: str
 
 
-@dataclass
-class WarpTimes:
-    end: float = 0
-    prologue: float = math.inf  # when it came to `griddepcontrol.wait`
-    waits: list[Waiting] = field(default_factory=list)
+class Replay:
+    def __init__(
+        self, trace: Trace, operations: Sequence[Sequence[Operation]], rates: Rates, share: MemoryShare
+    ) -> None:
+        self.trace, self.rates, self._operations = trace, rates, operations
+        ranks = range(1 + max(warp.rank for warp in trace.warps))
+        self.memory = Memory(share, rates, len(ranks))
+        self.sms = [SM(self.memory, rates) for _ in ranks]
+        self.warps: list[TimedWarp] = []  # of the first copy
+        self.ends: list[float] = []  # of the copies, earliest first
+        self.ready: list[tuple[float, int, TimedWarp]] = []  # a heap
+        self._order, self._unstarted, self._started_warps = itertools.count(), 0, 0
 
+    def run(self, copies: int, resident: int) -> None:
+        self._unstarted = copies
+        for _ in range(min(copies, resident)):
+            self._start(0)
+        while self.ready:
+            heapq.heappop(self.ready)[2].advance()
+        assert len(self.ends) == copies, "the trace is one order in which every wait ends"
+        self.ends.sort()
 
-class Pipe:
-    """Serves requests one after the other. It keeps the spans of time in which it was busy."""
+    def resume(self, warp: "TimedWarp", time: float) -> None:
+        heapq.heappush(self.ready, (time, next(self._order), warp))
 
-    __slots__ = ("busy", "free", "spans")
+    def finish(self, time: float) -> None:
+        """A copy has exited, and makes room for the next."""
+        self.ends.append(time)
+        if self._unstarted:
+            self._start(time + self.rates.cta_launch)
 
-    def __init__(self) -> None:
-        self.free = self.busy = 0.0
-        self.spans: list[list[float]] = []
-
-    def reserve(self, now: float, cycles: float) -> float:
-        """Returns the end."""
-        if now > self.free or not self.spans:
-            self.spans.append([now, now])
-        self.free = self.spans[-1][1] = max(now, self.free) + cycles
-        self.busy += cycles
-        return self.free
-
-
-class SM:
-    def __init__(self, l2: Pipe, dram: Pipe) -> None:
-        """A cluster's SMs pool their shares of the memory, since one may load for all."""
-        self.tma, self.l1_fill, self.stores, self.l2, self.dram = Pipe(), Pipe(), Pipe(), l2, dram
-        self.tensor = [Pipe() for _ in range(SCHEDULERS)]  # for wgmma. tcgen05 takes all four, and uses the first.
-        self.free = [0.0] * (Unit.MEMORY * SCHEDULERS + 1)
-        self.busy = self.free.copy()
-        self.products = 0.0  # cycles of the tensor cores at their peak
-
-    def utilization(self, unit: Unit) -> float:
-        """The busy cycles of the busiest scheduler's unit."""
-        return self.busy[-1] if unit is Unit.MEMORY else max(self.busy[unit : -1 : Unit.MEMORY])
+    def _start(self, time: float) -> None:
+        cluster, warps = _Cluster(self, time), []
+        for warp, operations in zip(self.trace.warps, self._operations, strict=True):
+            warps.append(
+                TimedWarp(cluster, warp.rank, (self._started_warps + warp.index) % SCHEDULERS, operations, time)
+            )
+            self.resume(warps[-1], time)
+        self.warps = self.warps or warps
+        self._started_warps += 1 + max(warp.index for warp in self.trace.warps)
+        self._unstarted -= 1
 
 
 class _Cluster:
     """One copy of the traced cluster."""
 
-    def __init__(self, trace: Trace, start: float) -> None:
-        self.lacking, self.opens = trace.gates.signals.copy(), [start] * len(trace.gates.signals)
-        self.blocked = defaultdict[int, list["_Warp"]](list)
-        self.running, self.end = len(trace.warps), start
+    def __init__(self, replay: Replay, start: float) -> None:
+        self.replay, signals = replay, replay.trace.gates.signals
+        self.lacking, self.opens = signals.copy(), [start] * len(signals)
+        self.blocked = defaultdict[int, list[TimedWarp]](list)
+        self._running, self._end = len(replay.trace.warps), start
+
+    def signal(self, gate: int, time: float) -> None:
+        self.opens[gate] = max(self.opens[gate], time)
+        self.lacking[gate] -= 1
+        for warp in () if self.lacking[gate] else self.blocked.pop(gate, ()):
+            self.replay.resume(warp, self.opens[gate])
+
+    def retire(self, time: float) -> None:
+        self._running, self._end = self._running - 1, max(self._end, time)
+        if not self._running:
+            self.replay.finish(self._end)
 
 
-_Warp = Generator[float | None, None, None]  # it yields the time at which to go on, or None to wait at a gate
+class TimedWarp:
+    """Each of its methods for an operation returns True if the warp has paused, and must try that one again."""
 
+    def __init__(
+        self, cluster: _Cluster, rank: int, scheduler: int, operations: Sequence[Operation], start: float
+    ) -> None:
+        self.now = start  # and after the replay, its exit
+        self.prologue = math.inf  # when it came to `griddepcontrol.wait`
+        self.waits: list[Waiting] = []
+        self._cluster, self._replay, self._rates, self._rank = cluster, cluster.replay, cluster.replay.rates, rank
+        self._sm = cluster.replay.sms[rank]
+        self._units, self._tensor = self._sm.units_of(scheduler), self._sm.tensor[scheduler]
+        self._operations, self._next = operations, 0
+        self._scoreboards, self._loads = (
+            [0.0] * SCOREBOARDS,
+            [0] * SCOREBOARDS,
+        )  # and the line of each one's global load
+        self._groups = {board: deque[float](maxlen=64) for board in (None, *range(SCOREBOARDS))}
+        self._products = deque([0.0] * _PRODUCTS_AHEAD, maxlen=_PRODUCTS_AHEAD)  # when the latest MMAs end
+        self._copied = self._stored = 0.0  # when its cp.asyncs, and its bulk stores, are done
 
-class Replay:
-    def __init__(self, trace: Trace, operations: Sequence[Sequence[Operation]], rates: Rates, memory: Memory) -> None:
-        self._trace, self._operations, self._rates, self._memory = trace, operations, rates, memory
-        l2, dram = Pipe(), Pipe()
-        self.sms = [SM(l2, dram) for _ in range(1 + max(warp.rank for warp in trace.warps))]
-        self.warps = [WarpTimes() for _ in trace.warps]  # of the first copy
-        self.ends: list[float] = []  # of the copies, earliest first
-        self._queue: list[tuple[float, int, _Warp]] = []
-        self._order, self._unstarted, self._started_warps = itertools.count(), 0, 0
-        self._loaded, self._all_loaded = 0.0, 1.0
+    def advance(self) -> None:
+        while self._next < len(self._operations):
+            operation = self._operations[self._next]
+            if self._lets_others_go() or _METHODS[type(operation)](self, operation):
+                return
+            self._next += 1
+        self._cluster.retire(max(self.now, self._stored))
 
-    def run(self, copies: int, resident: int) -> None:
-        self._unstarted, self._all_loaded = copies, max(1.0, copies * self._trace.loaded_bytes)
-        for _ in range(min(copies, resident)):
-            self._start(0)
-        queue, order = self._queue, self._order
-        while queue:
-            warp = heapq.heappop(queue)[2]
-            if (time := next(warp, None)) is not None:
-                heapq.heappush(queue, (time, next(order), warp))
-        assert len(self.ends) == copies, "the trace is one order in which every wait ends"
-        self.ends.sort()
+    def _lets_others_go(self) -> bool:
+        """Units serve in the order of the requests, which must therefore come in the order of time."""
+        if is_ahead := bool(ready := self._replay.ready) and self.now > ready[0][0] + _SLACK:
+            self._replay.resume(self, self.now)
+        return is_ahead
 
-    def _start(self, time: float) -> None:
-        cluster, is_first = _Cluster(self._trace, time), not self._started_warps
-        for warp, operations, times in zip(self._trace.warps, self._operations, self.warps, strict=True):
-            scheduler, itself = (self._started_warps + warp.index) % SCHEDULERS, list[_Warp]()
-            times = times if is_first else WarpTimes()
-            itself.append(self._run_warp(itself, cluster, warp.rank, scheduler, operations, time, times))
-            heapq.heappush(self._queue, (time, next(self._order), itself[0]))
-        self._started_warps += 1 + max(warp.index for warp in self._trace.warps)
-        self._unstarted -= 1
+    def _wait(self, until: float, line: int, what: str) -> None:
+        if until > self.now:
+            if line and until - self.now >= _SHORTEST_WAIT:
+                self.waits.append(Waiting(self.now, until, line, what))
+            self.now = until
 
-    def _run_warp(
-        self, itself: list[_Warp], cluster: _Cluster, rank: int, scheduler: int, operations: Sequence[Operation],
-        now: float, times: WarpTimes,
-    ) -> _Warp:  # fmt: skip
-        rates, sm, queue, names = self._rates, self.sms[rank], self._queue, self._trace.gates.names
-        free, busy, tensor = sm.free, sm.busy, sm.tensor[scheduler]
-        units = [scheduler * Unit.MEMORY + unit for unit in range(Unit.MEMORY)] + [len(free) - 1]
-        boards, board_lines = [0.0] * SCOREBOARDS, [0] * SCOREBOARDS
-        groups = {board: deque[float](maxlen=64) for board in (None, *range(SCOREBOARDS))}
-        issued = deque([0.0] * _PRODUCTS_AHEAD, maxlen=_PRODUCTS_AHEAD)  # when the latest MMAs end
-        copied = stored = 0.0  # when the warp's cp.asyncs, and its bulk stores, are done
+    def run(self, run: Run) -> bool:
+        scoreboards, free, busy = self._scoreboards, self._sm.free, self._sm.busy
+        for board in run.waits:
+            self._wait(scoreboards[board], self._loads[board], "global memory")
+        if run.waits and self._lets_others_go():
+            return True
+        now = self.now
+        end = now + run.cycles
+        for unit, cycles in run.uses:
+            index = self._units[unit]
+            free[index] = done = (free[index] if free[index] > now else now) + cycles
+            busy[index] += cycles
+            if done > end:
+                end = done
+        for board, delay in run.sets:
+            if end + delay > scoreboards[board]:
+                scoreboards[board], self._loads[board] = end + delay, 0
+        self.now = end
+        self._sm.products += run.products / SCHEDULERS
+        return False
 
-        def wait(until: float, line: int, what: str) -> float:
-            if until - now >= _SHORTEST_WAIT:
-                times.waits.append(Waiting(now, until, line, what))
-            return max(now, until)
+    def wgmma(self, wgmma: Wgmma) -> bool:
+        self._wait(self._products[-_WGMMAS_AHEAD], wgmma.line, _TENSOR_CORES)
+        if self._lets_others_go():
+            return True
+        self._products.append(self._tensor.reserve(self.now, wgmma.cycles))
+        self._sm.products += wgmma.products / SCHEDULERS
+        if wgmma.commits:
+            self._groups[None].append(self._products[-1] + self._rates.wgmma_latency)
+        return False
 
-        for op in operations:
-            if queue and now > queue[0][0] + _SLACK:
-                yield now
-            if type(op) is Run:
-                waits, cycles, uses, sets, products = op
-                for board in waits:
-                    if boards[board] > now:
-                        load = board_lines[board]
-                        now = wait(boards[board], load, "global memory") if load else boards[board]
-                        if queue and now > queue[0][0] + _SLACK:
-                            yield now
-                end = now + cycles
-                for unit, use in uses:
-                    index = units[unit]
-                    free[index] = done = (free[index] if free[index] > now else now) + use
-                    busy[index] += use
-                    if done > end:
-                        end = done
-                for board, delay in sets:
-                    if end + delay > boards[board]:
-                        boards[board], board_lines[board] = end + delay, 0
-                now = end
-                sm.products += products / SCHEDULERS
-            elif type(op) is Wgmma:
-                now = wait(issued[-_WGMMAS_AHEAD], op.line, "the tensor cores")
-                if queue and now > queue[0][0] + _SLACK:
-                    yield now
-                issued.append(tensor.reserve(now, op.cycles))
-                sm.products += op.products / SCHEDULERS
-                if op.commits:
-                    groups[None].append(issued[-1] + rates.wgmma_latency)
-            elif type(op) is Event:
-                done, kind = now, op.site.kind
-                if type(op.work) is Copy:
-                    done = self._copy(sm, now, op.work, op.site.line, len(op.signals) > 1)
-                    stored = stored if op.signals else done
-                elif type(op.work) is Product:
-                    now = wait(issued[0], op.site.line, "the tensor cores")
-                    issued.append(self._product(rank, now, op.work))
-                elif kind is Kind.COMMIT:
-                    done = max(now, issued[-1]) + rates.tcgen05_latency
-                elif kind is Kind.SIGNAL_AFTER_COPIES:
-                    done = max(now, copied)
-                elif kind is Kind.BARRIER:
-                    done += rates.barrier_latency
-                for gate, is_remote in op.signals:
-                    delay = rates.remote_latency if op.work is None and kind is not Kind.COMMIT else rates.pair_latency
-                    self._signal(cluster, gate, done + delay * is_remote)
-                if op.awaits is not None:
-                    if cluster.lacking[gate := op.awaits]:
-                        cluster.blocked[gate] += itself
-                        yield None
-                    now = wait(cluster.opens[gate], op.site.line, names[gate])
-            elif type(op) is GlobalAccess:
-                sass = op.sass
-                done, accepted = self._access(sm, now, op)
-                now = wait(accepted, sass.line, "the queue to global memory")
-                if sass.name == "LDGSTS":
-                    copied = max(copied, done)
-                elif (result := sass.result_scoreboard) is not None and done > boards[result]:
-                    boards[result], board_lines[result] = done, sass.line
-            elif type(op) is GroupCommit:
-                groups[op.scoreboard].append(stored if op.of_bulk_copies else copied)
-                if not op.of_bulk_copies:  # ptxas waits for all groups with the scoreboard alone
-                    boards[op.scoreboard], board_lines[op.scoreboard] = max(boards[op.scoreboard], copied), 0
-            elif type(op) is GridWait:
-                times.prologue = now
-            elif type(op) is GroupWait and len(group := groups[op.scoreboard]) > op.pending:
-                what = "the tensor cores" if op.scoreboard is None else "its copies"
-                now = wait(group[-1 - op.pending], op.line, what)
-        times.end = now
-        self._retire(cluster, max(now, stored))
+    def event(self, event: Event) -> None:
+        rates, kind, done, remote = self._rates, event.site.kind, self.now, self._rates.remote_latency
+        if isinstance(event.work, Copy):
+            done, remote = self._sm.copy(done, event.work, event.site.line, len(event.signals) > 1), rates.pair_latency
+            self._stored = self._stored if event.signals else done
+        elif isinstance(event.work, Product):
+            self._tcgen05(event.work, event.site.line)
+        elif kind is Kind.COMMIT:
+            done, remote = max(done, self._products[-1]) + rates.tcgen05_latency, rates.pair_latency
+        elif kind is Kind.SIGNAL_AFTER_COPIES:
+            done = max(done, self._copied)
+        elif kind is Kind.BARRIER:
+            done += rates.barrier_latency
+        for gate, is_remote in event.signals:
+            self._cluster.signal(gate, done + remote * is_remote)
 
-    def _signal(self, cluster: _Cluster, gate: int, time: float) -> None:
-        cluster.opens[gate] = max(cluster.opens[gate], time)
-        cluster.lacking[gate] -= 1
-        if not cluster.lacking[gate]:
-            for warp in cluster.blocked.pop(gate, ()):
-                heapq.heappush(self._queue, (cluster.opens[gate], next(self._order), warp))
-
-    def _retire(self, cluster: _Cluster, time: float) -> None:
-        cluster.running, cluster.end = cluster.running - 1, max(cluster.end, time)
-        if not cluster.running:
-            self.ends.append(cluster.end)
-            if self._unstarted:
-                self._start(cluster.end + self._rates.cta_launch)
-
-    def _product(self, rank: int, now: float, product: Product) -> float:
-        products = product.flops / self._rates.tensor_flops_per_cycle
-        cycles, sms = max(products, product.shared_bytes / SHARED_RATE), self.sms[rank : rank + product.ctas]
+    def _tcgen05(self, product: Product, line: int) -> None:
+        self._wait(self._products[0], line, _TENSOR_CORES)
+        at_peak, sms = (
+            product.flops / self._rates.tensor_flops_per_cycle,
+            self._replay.sms[self._rank :][: product.ctas],
+        )
         for sm in sms:
-            sm.products += products
-        return max(sm.tensor[0].reserve(now, cycles) for sm in sms)
+            sm.products += at_peak
+        cycles = max(at_peak, product.shared_bytes / SHARED_RATE)
+        self._products.append(max(sm.tensor[0].reserve(self.now, cycles) for sm in sms))
 
-    def _copy(self, sm: SM, now: float, copy: Copy, line: int, is_multicast: bool) -> float:
-        """When a load has come, or a store has read its source."""
-        rates, cycles = self._rates, self._rates.tma_issue + copy.rows
-        start = sm.tma.reserve(now, cycles) - cycles
-        if not copy.loads:
-            return max(start + cycles, self._store(sm, start, copy.global_bytes)) + rates.shared_latency
-        done = self._load(sm, start, start + cycles, copy.global_bytes, line, 1)
-        return done + rates.tma_latency + rates.multicast_latency * is_multicast
+    def wait_at_gate(self, wait: GateWait) -> bool:
+        if self._cluster.lacking[wait.gate]:
+            self._cluster.blocked[wait.gate].append(self)
+            return True
+        self._wait(self._cluster.opens[wait.gate], wait.line, self._replay.trace.gates.names[wait.gate])
+        return False
 
-    def _access(self, sm: SM, now: float, access: GlobalAccess) -> tuple[float, float]:
-        """When its result has come, and when the warp may go on."""
-        rates = self._rates
-        if access.sass.name in GLOBAL_STORES:
-            return now, self._store(sm, now, access.size) - _LOADS_AHEAD
-        filled = sm.l1_fill.reserve(now, access.size / rates.load_rate)
-        done = self._load(sm, now, filled, access.size, access.sass.line, access.slow)
-        return done + rates.l1_latency + access.slow * (rates.l2_latency - rates.l1_latency), filled - _LOADS_AHEAD
+    def access(self, access: GlobalAccess) -> None:
+        (done, accepted), board = self._sm.access(self.now, access), access.sass.result_scoreboard
+        self._wait(accepted, access.sass.line, "the queue to global memory")
+        if access.sass.name == "LDGSTS":
+            self._copied = max(self._copied, done)
+        elif board is not None and done > self._scoreboards[board]:
+            self._scoreboards[board], self._loads[board] = done, access.sass.line
 
-    def _load(self, sm: SM, start: float, done: float, size: float, line: int, slow: float) -> float:
-        """Delays a load for the L2 and for DRAM. Other SMs leave gaps, so it passes faster than at its fair share."""
-        memory, spared = self._memory, 1 - self._rates.queueing
-        misses = memory.misses.get(line, memory.other_misses)
-        if size:
-            part = min(int(self._loaded * len(memory.crowding) / self._all_loaded), len(memory.crowding) - 1)
-            self._loaded += size
-            shared = size * memory.crowding[part]
-            l2, dram = shared * memory.l2_per_byte, shared * misses.from_dram * memory.dram_per_byte
-            done = max(done, sm.l2.reserve(start, l2) - spared * l2, sm.dram.reserve(start, dram) - spared * dram)
-        return done + slow * misses.delayed * memory.dram_latency * (size > 0 or slow < 1)
+    def commit_group(self, commit: GroupCommit) -> None:
+        board = commit.scoreboard
+        self._groups[board].append(self._stored if commit.of_bulk_copies else self._copied)
+        if not commit.of_bulk_copies:  # ptxas waits for all groups with the scoreboard alone
+            self._scoreboards[board], self._loads[board] = max(self._scoreboards[board], self._copied), commit.line
 
-    def _store(self, sm: SM, now: float, size: float) -> float:
-        l2_per_byte = self._memory.l2_per_byte * len(self.sms) / self._rates.l2_store_share
-        return sm.stores.reserve(now, size * max(1 / self._rates.store_rate, l2_per_byte))
+    def wait_for_group(self, wait: GroupWait) -> None:
+        if len(ends := self._groups[wait.scoreboard]) > wait.pending:
+            self._wait(ends[-1 - wait.pending], wait.line, _TENSOR_CORES if wait.scoreboard is None else "its copies")
+
+    def wait_for_grid(self, wait: GridWait) -> None:
+        self.prologue = self.now
+
+
+_METHODS: dict[type, Callable[[TimedWarp, Any], bool | None]] = {
+    Run: TimedWarp.run,
+    Wgmma: TimedWarp.wgmma,
+    Event: TimedWarp.event,
+    GateWait: TimedWarp.wait_at_gate,
+    GlobalAccess: TimedWarp.access,
+    GroupCommit: TimedWarp.commit_group,
+    GroupWait: TimedWarp.wait_for_group,
+    GridWait: TimedWarp.wait_for_grid,
+}

@@ -58,16 +58,22 @@ def _tracks(estimate: Estimate, warps: dict[str, int], rank: int, most: int) -> 
             spans += [Span(now * scale, start * scale, _BUSY)] * (start > now)
             spans.append(Span(start * scale, end * scale, f"waits for {name_of_wait(what)}", place_of(estimate, line)))
             now = end
-        spans += [Span(now * scale, times.end * scale, _BUSY)] * (len(times.waits) <= most)
-    units = {"tensor cores": sm.tensor[0], "TMA": sm.tma, "share of the L2": sm.l2, "share of DRAM": sm.dram}
+        spans += [Span(now * scale, times.now * scale, _BUSY)] * (len(times.waits) <= most)
+    units = {
+        "tensor cores": sm.tensor[0],
+        "TMA": sm.tma,
+        "share of the L2": sm.memory.l2,
+        "share of DRAM": sm.memory.dram,
+    }
     for label, pipe in (units | {"stores": sm.stores}).items():
         if pipe.busy:
             tracks[label] = [Span(start * scale, end * scale, _BUSY) for start, end in pipe.spans[: most + 1]]
-    life = max(each.end for each in estimate.replay.warps) * scale
+    life = max(each.now for each in estimate.replay.warps) * scale
     last = min([life, *(spans[most].start for spans in tracks.values() if len(spans) > most)])
     return {
         label: [span._replace(end=min(span.end, last)) for span in spans if span.start < last]
         for label, spans in tracks.items()
+        if spans and spans[0].start < last
     }
 
 

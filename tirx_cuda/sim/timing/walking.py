@@ -69,7 +69,9 @@ class Walker:
     def walk(self, warp: WarpTrace) -> Iterator[Step]:
         """A step to each event, and one to the exit."""
         sites = [*(event.site for event in warp.events), None]
-        doubtful = {site for site, own in self._instances.items() if site.kind is Kind.MARKER and not self._effects_in(own)}
+        doubtful = {
+            site for site, own in self._instances.items() if site.kind is Kind.MARKER and not self._effects_in(own)
+        }
         position, ahead = START, 0
         for index, site in enumerate(sites):
             while ahead <= index < len(sites) - 1 or sites[ahead] in doubtful:
@@ -84,7 +86,7 @@ class Walker:
         return sum(self.code[index].has_effect for index in indices)
 
     def _step(self, position: Position, site: Site | None, certain: Site | None) -> Step:
-        """ptxas may move plain arithmetic anywhere. Its marker is dropped if it is a detour to the next `certain` site."""
+        """ptxas may move arithmetic anywhere. Its marker is dropped if it is a detour to the next `certain` site."""
         if site is None or site.kind is not Kind.MARKER:
             return self._to_event(position, site)
         step = self._to_marker(position, site)

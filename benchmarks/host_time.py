@@ -1,0 +1,33 @@
+"""The Python around a launch, on PyTorch's CPU tensors and with the kernel's own call left out. It needs no GPU."""
+
+import timeit
+from unittest import mock
+
+import torch
+
+import tirx_cuda
+import tirx_cuda.torch
+from tirx_cuda.backend.targets import CHIPS
+
+CALLS, REPEATS = 2000, 25
+x, weight, out = (torch.zeros(256, 256, dtype=torch.bfloat16) for _ in range(3))
+b = weight.T
+
+
+def launch_nothing(a, b, **options):
+    return tirx_cuda.matmul(a, b, **options | {"simulate": None})
+
+
+with (
+    mock.patch.object(tirx_cuda.Kernel, "__call__", lambda *_: None),
+    mock.patch("tirx_cuda.frontends.matmul._chip_of", lambda _: CHIPS["h100"]),
+    mock.patch("tirx_cuda.torch.operators.matmul", launch_nothing),
+    tirx_cuda.torch.simulate("tirx_cuda/h100"),  # so that the operators take CPU tensors
+):
+    for name, call in {
+        "matmul with out=": lambda: tirx_cuda.matmul(x, b, out=out),
+        "matmul": lambda: tirx_cuda.matmul(x, b),
+        "tirx_cuda.torch.linear": lambda: tirx_cuda.torch.linear(x, weight),
+    }.items():
+        call()
+        print(f"{name}: {min(timeit.repeat(call, number=CALLS, repeat=REPEATS)) / CALLS * 1e6:.1f} us")
