@@ -17,6 +17,7 @@ from .problem import Gemm
 
 SHARED_RATE = 128  # bytes in a cycle of an SM
 _L2_BUS = 64  # the same, for which the rates give the L2's power
+_FEW_SMS = 0.5
 _INSTRUCTIONS = {"erf": 9, "tanh": 14, "exp": 5, "sigmoid": 9, "log": 20, "pow": 60, "sqrt": 8, "rsqrt": 4}
 
 
@@ -38,6 +39,7 @@ class Constants(NamedTuple):
     promotion: float  # the wait for a wgmma, and then for each column of a block its scaling
     promoted_column: float
     decode: float  # for each element of K in a block of weights
+    decode_wait: float  # for the loads of such a block and of its scales
     epilogue: float  # of a tile, whatever its size
     epilogue_load: float  # the latency of its inputs
     instruction: float  # for each output, by one warpgroup
@@ -121,7 +123,8 @@ class Model:
         rates, constants, sms = self.rates, self.constants, self.chip.sms
         busy = constants.start + effort.cycles
         l2 = effort.loaded_bytes / self._l2_rate / constants.l2_efficiency
-        dram = self._dram_seconds / constants.dram_efficiency
+        # The profiler lets a few SMs fill the memory bus, but flash-vla measured a gain up to half of an H100's.
+        dram = self._dram_seconds / constants.dram_efficiency * (1 + _FEW_SMS * max(0, 0.5 - effort.waves))
         products = effort.outputs * self.products * self.sizes.k / self.multiplies_per_cycle
         energy = (products + rates["l2_power"] * effort.loaded_bytes / _L2_BUS) / sms
         cycles = (

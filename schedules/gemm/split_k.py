@@ -77,8 +77,9 @@ class SplitKTemplate(GemmTemplate[SplitKConfigT]):
     @staticmethod
     def with_stages_and_splits(config: SplitKConfigT, stage: int, budgets: Iterable[int]) -> Iterator[SplitKConfigT]:
         """Candidates whose stages, of `stage` bytes each, fill each budget of shared memory."""
-        for budget, split_k in itertools.product(budgets, _SPLITS):
-            if (stages := min(_MOST_STAGES, budget // stage)) >= 3:
+        counts = dict.fromkeys(min(_MOST_STAGES, budget // stage) for budget in budgets)
+        for stages, split_k in itertools.product(counts, _SPLITS):
+            if stages >= 3:
                 yield replace(config, stages=stages, split_k=split_k)
 
     @staticmethod

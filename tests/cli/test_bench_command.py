@@ -69,7 +69,7 @@ def test_a_goal_needs_its_mean_its_worst_and_every_shape(ratios, failures, verdi
     assert [each["verdict"] for each in goals.verdicts(H100, rows)] == [verdict]
 
 
-@pytest.mark.parametrize(("chip", "count"), [(H100, 46), (CHIPS["b200"], 45)], ids=["h100", "b200"])
+@pytest.mark.parametrize(("chip", "count"), [(H100, 51), (CHIPS["b200"], 50)], ids=["h100", "b200"])
 def test_every_shipped_gemm_has_a_kernel_and_a_peer(chip, count):
     shapes = [shape for shape in goals.shipped_shapes(chip) if shape.suite != "quantizers"]
     assert len(shapes) == count

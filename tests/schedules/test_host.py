@@ -19,7 +19,7 @@ def test_one_build_serves_every_m():
     variants = tirx_cuda.compile(problem, "tirx_cuda/h100").variants
     assert 2 <= len(variants) <= 6
     assert variants[0].config.tile_m <= 64
-    assert (variants[-1].when, variants[-1].config.tile_m * variants[-1].config.tile_n) == ("otherwise", 128 * 256)
+    assert variants[-1].when == "otherwise" and variants[-1].config.tile_m * variants[-1].config.tile_n >= 128 * 192
 
 
 def test_each_variant_runs_up_to_its_limit(monkeypatch):

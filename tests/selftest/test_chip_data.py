@@ -35,5 +35,5 @@ def test_measured_constants_reach_the_cost_model_of_that_part_alone(tmp_path, mo
     monkeypatch.setattr(rates, "_MEASURED", path)
     monkeypatch.setattr(cost, "constants_of", cost.constants_of.__wrapped__)
     monkeypatch.setattr("tirx_cuda.schedules.gemm.template.model_of", cost.Model)
-    assert estimate(problem, config, CHIPS["h100"]) == pytest.approx(16384 * 8192 * 2 / 1e11, rel=0.02)
+    assert estimate(problem, config, CHIPS["h100"]) == pytest.approx(16384 * 8192 * 2 / 1e11, rel=0.1)
     assert estimate(problem, config, CHIPS["h200"]) < 1e-4

@@ -5,7 +5,7 @@ import itertools
 from ....nvgpu import Accumulator, Fragment
 from ....nvgpu.barriers import PipelineConsumer
 from ....nvgpu.sm90.wgmma import zeroed_fragment
-from ....nvgpu.statements import serial
+from ....nvgpu.statements import Expr, serial
 from ..tile_schedulers import WorkTile
 from .block_scales import BlockScales
 from .wgmma import PROMOTION_DEPTH, WarpgroupMma, promoted_columns
@@ -22,11 +22,19 @@ def promoted_mainloop(mma: WarpgroupMma, consumer: PipelineConsumer, work: WorkT
     ]
     # One wgmma group for each: a B, a run of K, a block of 64 rows and a piece of the columns.
     parts = list(itertools.product(range(len(totals)), runs, range(mma.rows // 64), range(0, mma.columns, piece)))
-    for each in scales:
-        each.fetch(work.first_step * depth)
+
+    def fetch_scales(k: Expr) -> None:
+        for each in scales:
+            each.fetch(k)
+
+    # Decoding hides the loads of the next scales. Without it they come late, or ptxas would wait for them at once.
+    is_decoded = arguments.problem.b.format.is_weight_only
+    fetch_scales(work.first_step * depth)
     for step in serial(work.steps):
         k = (work.first_step + step) * depth
         factors = [scales[index].factors(*rest) for index, *rest in parts]
+        if is_decoded:
+            fetch_scales(k + depth)
         consumer.wait()
         partial = Accumulator(cta, 64, piece)
         for number, (index, run, block, column) in enumerate(parts):
@@ -36,11 +44,8 @@ def promoted_mainloop(mma: WarpgroupMma, consumer: PipelineConsumer, work: WorkT
             a = left.matrix.format.transform(rows, cta, run, length, arguments.problem.dtype)
             # Always false. If ptxas knew that, it would start this product early in other registers, and spill.
             partial.multiply(a, b, accumulate=number > 0 and cta.warp < 0)
-            if (
-                number == len(parts) - 1
-            ):  # any earlier, and ptxas loads them into other registers, and waits to move them
-                for each in scales:
-                    each.fetch(k + depth)
+            if number == len(parts) - 1 and not is_decoded:
+                fetch_scales(k + depth)
             sums = partial.result()
             if number == len(parts) - 1:
                 consumer.release()

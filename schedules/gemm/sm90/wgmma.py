@@ -118,4 +118,5 @@ def wgmma_cycles(model: Model, rows: int, columns: int, depth: int, warpgroups: 
         return (tensor + constants.stage_barriers,)
     # A warpgroup waits for each product, so only another one can fill the gap.
     issue = blocks * (constants.promoted_column * columns + constants.decode * depth * is_decoded)
-    return tensor, issue, (tensor + issue + blocks * constants.promotion) / warpgroups
+    waits = blocks * (constants.promotion + constants.decode_wait * is_decoded)
+    return tensor, issue, (tensor + issue + waits) / warpgroups
