@@ -41,8 +41,11 @@ def drawn_problems(chip: Chip, seed: int) -> Iterator[Gemm]:
         kinds.append(
             {"b_dtype": "int4", "b_scale": "1x128"} if chip.has_wgmma else _FLOAT8 | {"a_scale": "mx", "b_scale": "mx"}
         )
+    if chip.has_tcgen05:
+        kinds.append({"dtype": "float4_e2m1fn", "a_scale": "nvfp4", "b_scale": "nvfp4"})
     for index, kind in enumerate(itertools.cycle([each for other in kinds for each in ({}, other)])):
-        octave = (2, 6) if "b_dtype" in kind else (9, 13) if "batch" in kind else [(0, 6), (6, 9), (9, 13)][index % 3]
+        is_large = "batch" in kind or "nvfp4" in kind.values()
+        octave = (2, 6) if "b_dtype" in kind else (9, 13) if is_large else [(0, 6), (6, 9), (9, 13)][index % 3]
         m, n, k = math.inf, 1, 1
         while 2 * m * n * k > _MOST_FLOPS:
             m, n, k = round(2 ** draw.uniform(*octave)), *(128 * round(2 ** draw.uniform(2.5, 7)) for _ in range(2))
@@ -86,8 +89,8 @@ def main(
     file: Path,
     target: Annotated[str, typer.Option(help="h100, b200 or a100.")] = "h100",
     seed: int = 1,
-    shapes: int = 16,
-    top: Annotated[int, typer.Option(help="How many of each shape's configs to profile.")] = 12,
+    shapes: int = 20,
+    top: Annotated[int, typer.Option(help="How many of each shape's configs to profile.")] = 10,
     fits: Annotated[bool, typer.Option("--fit")] = False,
 ) -> None:
     chip, cases, losses = CHIPS[target], {}, []

@@ -11,6 +11,7 @@ import tirx_cuda
 from tirx_cuda.backend.targets import CHIPS
 from tirx_cuda.planning.choice import best_config
 from tirx_cuda.schedules import Epilogue, Gemm
+from tirx_cuda.schedules import BlackwellConfig
 from tirx_cuda.schedules.gemm.sm100.persistent import _accumulators, _shape
 
 
@@ -19,9 +20,9 @@ def design(problem):
     return config.tile_m, config.tile_n, _shape(problem, config).depth, config.stages
 
 
-@pytest.mark.parametrize("size", [2048, 4096, 8192, 16384])
+@pytest.mark.parametrize("size", [8192, 16384])
 def test_large_squares_match_the_published_designs(size):
-    """Those of tirx-kernels: a pair of CTAs, and 4 or 5 stages of 128 bytes of K."""
+    """Those of tirx-kernels: a pair of CTAs, and 4 or 5 stages of 128 bytes of K. Smaller ones follow their waves."""
     assert design(Gemm(m=size, n=size, k=size, b_layout="nk")) == (256, 256, 64, 5)
     assert design(scaled(size, size, size)) == (256, 256, 128, 5)
     assert design(scaled(size, size, size, E2M1, "nvfp4")) == (256, 256, 256, 5)
@@ -72,7 +73,7 @@ KINDS = {
 )
 def test_the_main_loop_has_what_was_meant(chip, kind):
     problem, mma, copies = KINDS[kind]
-    kernel = tirx_cuda.compile(problem, f"tirx_cuda/{chip}")
+    kernel = tirx_cuda.compile(problem, f"tirx_cuda/{chip}", BlackwellConfig())
     assert_clean(kernel)
     assert f".target {CHIPS[chip].arch}" in kernel.ptx
     lines = innermost_loop(kernel.cubin, "MMA")

@@ -205,6 +205,8 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
         issued = stage_bytes(problem, config.tile_m // config.cluster_n, config.tile_n // config.cluster_m, depth)
         units = wgmma_cycles(model, config.tile_m, config.tile_n, depth, warpgroups)
         loop = model.step_cycles(units, issued, config.stages - 1) * ceil_div(model.sizes.k, depth)
+        # The profiler has no variation in it, but one slow load stalls a short pipeline, and so does a late turn.
+        loop *= (1.05 if config.stages < 4 else 1) * (1.01 if config.pingpong else 1)
         epilogue = model.epilogue_cycles(config.tile_m * config.tile_n, warpgroups)
         each = max(loop, (loop + epilogue) / 2) if config.pingpong else loop + epilogue
         ending = epilogue + model.constants.cluster_start * (cluster > 1)
