@@ -5,6 +5,7 @@ FOLDER has .jsonl files, with one launch on each line as recorded_launch.py desc
     source, label   Times are compared only within a source.
     part            A row of chips.csv.
     measured_us     The published time.
+    flops           Of the problem.
     warm_l2         Whether its author left the operands in the L2.
     locked_hertz    Optional: the clock at which its author held the chip.
 
@@ -15,7 +16,6 @@ FOLDER/observed, which must be deleted after a change to the simulator.
 import hashlib
 import itertools
 import json
-import math
 import pickle
 import statistics
 from collections import defaultdict
@@ -35,7 +35,6 @@ from tirx_cuda.sim.timing.observing import Observed
 
 Record = dict[str, Any]
 _APART = 1.1  # two times must differ by this for their order to count
-_FIT_STEPS = (1.2, 1.08, 1.03)
 
 
 def observed(record: Record, folder: Path) -> Observed:
@@ -54,26 +53,6 @@ def estimate(record: Record, seen: Observed, changes: dict[str, float]) -> Estim
     if hertz := record.get("locked_hertz"):
         rates = rates._replace(hertz=hertz)
     return Estimate(seen, rates)
-
-
-def fit(cases: list[tuple[Record, Observed]], changes: dict[str, float], names: list[str]) -> dict[str, float]:
-    """Scales one constant at a time, for as long as the mean error falls."""
-
-    def error(values: dict[str, float]) -> float:
-        ratios = (estimate(record, seen, values).seconds * 1e6 / record["measured_us"] for record, seen in cases)
-        return statistics.fmean(abs(math.log(ratio)) for ratio in ratios)
-
-    best = {name: getattr(profiler_rates(PARTS[cases[0][0]["part"]]), name) for name in names} | changes
-    least = error(best)
-    for step, name in itertools.product(_FIT_STEPS, names):
-        for factor in (step, 1 / step):
-            start = least
-            while (trial := error(values := best | {name: best[name] * factor})) < least - 1e-4:
-                best, least = values, trial
-            if least < start:
-                break
-        print(f"{name} = {best[name]:.4g}, with an error of {least:.1%}", flush=True)
-    return best
 
 
 def summary(times: dict[str, list[tuple[Record, float]]], refused: dict[str, int]) -> Table:
@@ -97,21 +76,19 @@ def summary(times: dict[str, list[tuple[Record, float]]], refused: dict[str, int
 def main(
     folder: Path,
     sources: Annotated[list[str] | None, typer.Argument(help="By default all.")] = None,
-    fitted: Annotated[list[str] | None, typer.Option("--fit", help="A constant to fit to these sources.")] = None,
     given: Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Replaces a constant.")] = None,
     rows: Annotated[bool, typer.Option(help="Show each row.")] = False,
 ) -> None:
     records = [json.loads(line) for file in sorted(folder.glob("*.jsonl")) for line in file.read_bytes().splitlines()]
     changes = {name: float(value) for name, value in (each.split("=") for each in given or ())}
-    cases, refused, times = [], defaultdict[str, int](int), defaultdict(list)
+    refused, times = defaultdict[str, int](int), defaultdict(list)
     for record in (each for each in records if not sources or each["source"] in sources):
         try:
-            cases.append((record, observed(record, folder)))
+            seen = observed(record, folder)
         except Error as error:
             refused[record["source"]] += 1
             print(f"{record['source']} {record['label']}: {error}", flush=True)
-    changes = fit(cases, changes, fitted) if fitted else changes
-    for record, seen in cases:
+            continue
         result = estimate(record, seen, changes)
         times[record["source"]].append((record, time := result.seconds * 1e6))
         if rows:
