@@ -47,6 +47,7 @@ class Constants(NamedTuple):
     lone_epilogue: float  # how much faster two warpgroups are than one
     exchange: float  # of split-K's partial sums
     exchanged_output: float
+    row_input: float  # for each output of a CTA
     written_sum: float
     launch_control: float  # for each tile. No estimate can know what CLC gains beside other work.
 
@@ -158,7 +159,7 @@ class Model:
         return sum(weights) + (12 / problem.vector(problem.out) if by_threads else 0)
 
     @functools.cached_property
-    def _has_inputs(self) -> bool:
+    def has_inputs(self) -> bool:
         return bool(epilogue_operands(self.problem))
 
     def epilogue_cycles(self, outputs: int, warpgroups: int = 1) -> float:
@@ -166,7 +167,7 @@ class Model:
         issue = (
             constants.instruction * self.instructions_per_output / (constants.lone_epilogue if warpgroups > 1 else 1)
         )
-        latency = constants.epilogue + constants.epilogue_load * self._has_inputs
+        latency = constants.epilogue + constants.epilogue_load * self.has_inputs
         return latency + outputs * self.overlapped(issue, constants.stored_byte * self.problem.out.size)
 
     def usable_sms(self, cluster: int) -> int:

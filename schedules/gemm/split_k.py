@@ -98,6 +98,8 @@ class SplitKTemplate(GemmTemplate[SplitKConfigT]):
             constants.exchanged_output * model.products + constants.instruction * model.instructions_per_output
         )
         ending = constants.exchange + constants.written_sum * model.products * tile + own / math.sqrt(config.split_k)
+        # Each thread waits for the epilogue's inputs anew, for every four outputs.
+        ending += constants.row_input * model.has_inputs * outputs / config.split_k
         ending += 2 * constants.cluster_start * (config.split_k > 1)
         cycles = each_sm * step(together) * steps + (ceil_div(each_sm, together) - 1) * (ending + constants.restart)
         ending -= constants.hidden_start * (config.dependent_launch and resident > each_sm)
