@@ -41,6 +41,7 @@ class Constants(NamedTuple):
     decode: float  # for each element of K in a block of weights
     decode_wait: float  # for the loads of such a block and of its scales
     epilogue: float  # of a tile, whatever its size
+    shared_columns: float  # of overlapping accumulators, which the next tile waits for
     epilogue_load: float  # the latency of its inputs
     instruction: float  # for each output, by one warpgroup
     stored_byte: float
@@ -128,11 +129,13 @@ class Model:
         dram = self._dram_seconds / constants.dram_efficiency * (1 + _FEW_SMS * max(0, 0.5 - effort.waves))
         products = effort.outputs * self.products * self.sizes.k / self.multiplies_per_cycle
         energy = (products + rates["l2_power"] * effort.loaded_bytes / _L2_BUS) / sms
-        cycles = (
-            max(busy, max(l2, dram) * rates["capped_hertz"]) + effort.ending + rates["launch_seconds"] * rates["hertz"]
-        )
-        load = energy / cycles + rates["dram_power"] * dram * rates["capped_hertz"] / cycles
-        hertz = min(rates["hertz"], rates["capped_hertz"] * load ** (-1 / rates["power_exponent"]))
+        rest, hertz = effort.ending + rates["launch_seconds"] * rates["hertz"], rates["capped_hertz"]
+        for _ in range(3):  # the memory's time in cycles depends on the clock in turn
+            cycles = max(busy, max(l2, dram) * min(hertz, rates["capped_hertz"])) + rest
+            load = (energy + rates["dram_power"] * dram * rates["capped_hertz"]) / cycles
+            hertz = min(rates["hertz"], rates["capped_hertz"] * load ** (-1 / rates["power_exponent"]))
+            if hertz >= rates["capped_hertz"] or max(l2, dram) * rates["capped_hertz"] <= busy:
+                break
         # The last wave takes as many cycles as any other, however little it asks of the memory.
         count = math.ceil(effort.waves)
         last_cycles, last_share = (effort.cycles / count, 1 - (count - 1) / effort.waves) if count > 1 else (busy, 1)

@@ -20,7 +20,7 @@ DIAGNOSES = {
     "mbarrier.init + 1": {sim.DeadlockError},
     "mbarrier.init": {sim.BarrierError, sim.RaceError},
     "fence.mbarrier_init": {sim.BarrierError},
-    "fence.release": {sim.RaceError},
+    "fence.sync_restrict": {sim.RaceError},
     "bar removed": {*TOO_EARLY, sim.AddressError},
     "barrier.cluster.arrive": {sim.DeadlockError},
     "barrier.cluster.wait": {*TOO_EARLY, sim.ExitedCTAError},

@@ -144,7 +144,7 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
         waves = tiles / max(1, model.chip.sms // (1 + shape.pair))
         loop = shape.step_cycles(model) * ceil_div(model.sizes.k, shape.depth)
         epilogue, (count, overlap) = model.epilogue_cycles(LANES * config.tile_n), _accumulators(shape)
-        each = loop + epilogue if count == 1 else model.overlapped(loop + constants.epilogue * overlap, epilogue)
+        each = loop + epilogue if count == 1 else model.overlapped(loop + constants.shared_columns * overlap, epilogue)
         cycles = loop + (math.ceil(waves) - 1) * each
         ending = (
             epilogue + constants.cluster_start * shape.pair + waves * constants.launch_control * config.launch_control
