@@ -10,8 +10,7 @@ from support.sass import assert_clean, innermost_loop, instructions, opcodes
 import tirx_cuda
 from tirx_cuda.backend.targets import CHIPS
 from tirx_cuda.planning.choice import best_config
-from tirx_cuda.schedules import Epilogue, Gemm
-from tirx_cuda.schedules import BlackwellConfig
+from tirx_cuda.schedules import BlackwellConfig, Epilogue, Gemm
 from tirx_cuda.schedules.gemm.sm100.persistent import _accumulators, _shape
 
 
