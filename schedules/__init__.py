@@ -15,21 +15,27 @@ from .gemm.problem import Gemm
 from .gemm.sm80.portable import PortableConfig
 from .gemm.sm90.persistent import HopperConfig
 from .gemm.sm90.split_k import SplitConfig
+from .gemm.sm90.variants import HopperRepackConfig, HopperStreamKConfig
 from .gemm.sm100.persistent import BlackwellConfig
 from .gemm.sm100.split_k import BlackwellSplitConfig
+from .gemm.sm100.variants import BlackwellRepackConfig, BlackwellStreamKConfig
 from .quantizers.kernel import DequantizeConfig, QuantizeConfig, dequantizer, quantizer
 from .quantizers.problem import Dequantize, Quantize
 
 __all__ = [
     "Arguments",
     "BlackwellConfig",
+    "BlackwellRepackConfig",
     "BlackwellSplitConfig",
+    "BlackwellStreamKConfig",
     "Chip",
     "Dequantize",
     "DequantizeConfig",
     "Epilogue",
     "Gemm",
     "HopperConfig",
+    "HopperRepackConfig",
+    "HopperStreamKConfig",
     "Input",
     "Operand",
     "PortableConfig",

@@ -7,8 +7,10 @@ from .formats.sub_byte import SUB_BYTE_FORMATS
 from .gemm.sm80.portable import PortableTemplate
 from .gemm.sm90.persistent import HopperTemplate
 from .gemm.sm90.split_k import HopperSplitKTemplate
+from .gemm.sm90.variants import HopperRepackTemplate, HopperStreamKTemplate
 from .gemm.sm100.persistent import BlackwellTemplate
 from .gemm.sm100.split_k import BlackwellSplitKTemplate
+from .gemm.sm100.variants import BlackwellRepackTemplate, BlackwellStreamKTemplate
 from .quantizers.kernel import DEQUANTIZE, QUANTIZE
 
 register_own(
@@ -17,8 +19,12 @@ register_own(
     Int4(),
     HopperTemplate(),
     HopperSplitKTemplate(),
+    HopperStreamKTemplate(),
     BlackwellTemplate(),
     BlackwellSplitKTemplate(),
+    BlackwellStreamKTemplate(),
+    HopperRepackTemplate(),
+    BlackwellRepackTemplate(),
     PortableTemplate(),
     QUANTIZE,
     DEQUANTIZE,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from .problem import Problem
-from .registry import slow_path_of
+from .registry import slow_path_of, template_of
 from .template import Config
 
 Ranges: TypeAlias = tuple[tuple[int | None, Config], ...]
@@ -39,6 +39,15 @@ class Plan:
             rule = " or ".join(f"{f'{low} < ' if low else ''}{problem.dispatch_axis} <= {high}" for low, high in spans)
             choices.append((rule or ("otherwise" if choices else "always"), config))
         return choices
+
+    def launches(self, problem: Problem) -> Choices:
+        """The same, with an entry for each device kernel."""
+        general = problem.for_any_length() if self.general else None
+        return [
+            (rule, config)
+            for index, (rule, config) in enumerate(self.choices(problem))
+            for _ in range(template_of(config).kernel_count(general if general and not index else problem, config))
+        ]
 
 
 def spans_by_config(ranges: Ranges) -> dict[Config, list[tuple[int, int]]]:

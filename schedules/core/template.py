@@ -37,6 +37,10 @@ class Template(ABC, Generic[ProblemT, ConfigT]):
     def emit(self, arguments: Arguments[ProblemT], config: ConfigT, chip: Chip) -> None:
         """Write the tensor maps and the launch. The arguments have been checked, and no output is empty."""
 
+    def kernel_count(self, problem: ProblemT, config: ConfigT) -> int:
+        """How many kernels `emit` launches. A `workspace` carries data from one to the next."""
+        return 1
+
     def objections(self, problem: ProblemT, config: ConfigT, chip: Chip) -> Iterator[str]:
         """Why the config is illegal. Only the first is asked for, so each may count on those before it."""
         return iter(())

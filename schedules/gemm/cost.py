@@ -50,6 +50,11 @@ class Constants(NamedTuple):
     exchanged_output: float
     row_input: float  # for each output of a CTA
     written_sum: float
+    fixup: float  # stream-K's second kernel, whatever its size
+    partial_byte: float  # of the sums that it adds, for each SM
+    skew: float  # how much slower a step is where CTAs are at different places along K
+    copy: float  # a kernel that repacks operands, whatever its size
+    copied_element: float  # for each SM
     launch_control: float  # for each tile. No estimate can know what CLC gains beside other work.
 
 

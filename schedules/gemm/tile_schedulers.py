@@ -1,14 +1,15 @@
 """Tile schedulers: which CTA takes which tile of the output, and in what order."""
 
+import contextlib
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from tvm.tirx.script import builder as T
 
-from ...nvgpu import ClcQueue, Cta, Window
+from ...nvgpu import ClcQueue, Cta, Fragment, Window
 from ...nvgpu.packing import load_global
 from ...nvgpu.statements import Expr, assign, cast, ceil_div, minimum, repeat_while, serial, variable
 from ..core.arguments import Arguments
@@ -148,6 +149,16 @@ class TileScheduler(ABC):
 
         The options describe the role that asks: all lanes of a warp or only one, and whether it loads the stages.
         """
+
+    def around_launch(self) -> contextlib.AbstractContextManager[None]:
+        """The host code that it needs before and after the kernel."""
+        return contextlib.nullcontext()
+
+    def deliver(
+        self, work: WorkTile, sums: Sequence[Fragment], origin: tuple[Expr, Expr], finish: Callable[[], None]
+    ) -> None:
+        """Takes the sums from that row and column of a tile on. Where they cover all of K, `finish` stores them."""
+        finish()
 
 
 class StaticScheduler(TileScheduler):

@@ -1,6 +1,7 @@
 """What reaches the driver. test_simulated_gpu.py runs this file."""
 
 import contextlib
+import ctypes
 import gc
 import sys
 import types
@@ -21,7 +22,7 @@ from tirx_cuda.backend import pipeline
 from tirx_cuda.backend.driver import local_chip
 from tirx_cuda.backend.targets import chip_of, resolve
 from tirx_cuda.errors import InvalidArgumentError, TargetError
-from tirx_cuda.schedules import BlackwellConfig, Epilogue, HopperConfig, Input, SplitConfig
+from tirx_cuda.schedules import BlackwellConfig, Epilogue, HopperConfig, HopperStreamKConfig, Input, SplitConfig
 from tirx_cuda.schedules.gemm import reference
 from tirx_cuda.tuning.gpu import capture
 
@@ -334,3 +335,37 @@ def test_tvms_own_export_holds_the_cubin_where_there_is_a_driver(driver, tmp_pat
     function(*tensors)
     assert driver.launches[0].cubin in path.read_bytes()
     np.testing.assert_array_equal(tensors[-1].numpy(), PRODUCT)
+
+
+STREAM_K = tirx_cuda.Gemm(m=40, n=64, k=1024, dtype="float16"), HopperStreamKConfig(tile_n=64)
+
+
+def long_operands():
+    arguments = reference.make_arguments(STREAM_K[0], exact=True)
+    return on_gpu(*arguments.values()), reference.expected(STREAM_K[0], arguments)
+
+
+def test_a_workspace_comes_from_the_driver_and_goes_back_on_the_callers_stream(driver, tmp_path):
+    kernel = tirx_cuda.compile(STREAM_K[0], config=STREAM_K[1])
+    kernel.export(path := tmp_path / "stream_k.so")
+    for function in (kernel, tvm.runtime.load_module(str(path))["gemm"]):
+        tensors, expected = long_operands()
+        gc.collect()
+        driver.calls.clear()
+        with tvm_ffi.use_raw_stream(tvm.cuda(), 0x5000):
+            function(*tensors)
+        steps = [each for each in driver.calls if each not in ("encode", "load")]
+        assert steps == ["allocate", "launch", "launch", "is_captured", "free"]
+        assert {launch.stream for launch in driver.launches} == {0x5000}
+        np.testing.assert_array_equal(tensors[-1].numpy(), expected)
+    assert ctypes.c_uint64.in_dll(ctypes.CDLL("libcuda.so.1"), "simulated_kept_bytes").value == 256 << 20
+
+
+def test_a_graph_keeps_a_workspace_of_its_own(driver):
+    kernel, (tensors, expected) = tirx_cuda.compile(STREAM_K[0], config=STREAM_K[1]), long_operands()
+    gc.collect()
+    driver.calls.clear()
+    replay = capture(kernel, [tensors])
+    assert (driver.calls.count("allocate"), driver.calls.count("free")) == (1, 0)
+    replay()
+    np.testing.assert_array_equal(tensors[-1].numpy(), expected)

@@ -36,7 +36,7 @@ def compiler_fingerprint() -> bytes:
     tools = ("apache-tvm", "apache-tvm-ffi", "nvidia-cuda-nvrtc", "nvidia-cuda-nvcc")
     digest = hashlib.sha256(" ".join(map(version, tools)).encode())
     for part in ("backend", "enums", "ffi", "frontends", "numerics", "nvgpu", "nvvm", "planning", "schedules"):
-        for path in sorted([*(package / part).rglob("*.py"), *(package / part).rglob("*.csv")]):
+        for path in sorted(each for suffix in ("py", "csv", "ll") for each in (package / part).rglob(f"*.{suffix}")):
             digest.update(path.read_bytes())
     digest.update((package / "workarounds.py").read_bytes())
     return digest.digest()

@@ -23,6 +23,7 @@ from .artifact import DEPENDENT_TAG, SHARED_TAG, Artifact, launch_values
 from .calls import is_call_to, packed_callee
 from .codegen import DeviceCode
 from .sm_count import is_sm_count
+from .stream_memory import ALLOCATE, FREE, extern_callee
 from .targets import chip_of
 from .tensor_maps import SIX_BIT_ENCODER
 
@@ -170,7 +171,9 @@ def _redirect_call(sms: int, call: Any) -> Any:
         )
     if packed_callee(call) == SIX_BIT_ENCODER:
         return tvm.tirx.call_packed(_CALLBACK, "encode", *call.args[1:])
-    if packed_callee(call) == "__tvm_set_device":
+    if extern_callee(call) == ALLOCATE:
+        return tvm.ir.Call("tirx.tvm_call_packed", [_CALLBACK, "allocate", call.args[1]], ret_ty=call.ty)
+    if packed_callee(call) == "__tvm_set_device" or extern_callee(call) == FREE:
         return tvm.tirx.const(0)
     return tvm.tirx.const(sms) if is_sm_count(call) else call
 

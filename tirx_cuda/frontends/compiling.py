@@ -36,12 +36,14 @@ def compile(source: Any, target: Any = None, config: Config | None = None) -> Ke
     if isinstance(source, Problem):
         plan = checked_plan(source, chip, config)
         make_function = functools.partial(function_of, source, plan, chip)
-        kernel = cached_kernel(f"{source} {plan}", target, make_function, plan.choices(source), source.output_positions)
+        kernel = cached_kernel(
+            f"{source} {plan}", target, make_function, plan.launches(source), source.output_positions
+        )
     else:
         decision = decide(source, str(source.attrs.get("global_symbol", "main")), target, config)
         decision.warn()
         key = f"{tvm.ir.save_json(source)} {decision.match and decision.match.problem} {decision.plan}"
-        kernel = cached_kernel(key, target, decision.scheduled, decision.choices, written_parameters(source))
+        kernel = cached_kernel(key, target, decision.scheduled, decision.launches, written_parameters(source))
     binary = Binary(kernel.ptx, kernel.cubin, kernel.log)
     slow_code.warn([*slow_code.serialised_wgmmas(binary), *slow_code.stack_frames(binary)], stacklevel=2)
     return kernel

@@ -204,7 +204,7 @@ def _kernel(problem: Gemm, plan: Plan, chip: Chip, ranks: tuple[int, ...], loop_
         f"matmul {problem} {plan} {ranks} {loop_count}",
         targets.target_of(chip),
         lambda: build_function("matmul", problem, plan, chip, declare),
-        plan.choices(problem),
+        plan.launches(problem),
     )
 
 

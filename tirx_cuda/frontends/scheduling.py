@@ -49,6 +49,10 @@ class Decision:
     def choices(self) -> Choices | None:
         return self.plan.choices(self.match.problem) if self.match and self.plan else None
 
+    @property
+    def launches(self) -> Choices | None:
+        return self.plan.launches(self.match.problem) if self.match and self.plan else None
+
     def warn(self, stacklevel: int = 2) -> None:
         if self.reason and self.plan:
             message = f"{self.name} runs on {self.plan.slow_path}, which is slower: {self.reason}."

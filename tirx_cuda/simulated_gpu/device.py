@@ -142,6 +142,9 @@ class Device:
             raise InvalidArgumentError("The default stream cannot be captured into a graph. Make a stream for it.")
         self._captures[stream] = []
 
+    def on_is_captured(self, stream: int) -> bool:
+        return stream in self._captures
+
     def on_end_capture(self, stream: int, graph: int) -> None:
         self._graphs[graph] = self._captures.pop(stream)
 

@@ -18,6 +18,7 @@
 extern "C" {
 int simulated_gpus = 1, simulated_sms, simulated_l2_bytes, simulated_capabilities[8];
 char simulated_name[64];
+uint64_t simulated_kept_bytes[8];  // the release threshold of each GPU's pool
 // It gets a call's name and its arguments as words. With a status other than 0, it has filled in the failure.
 int (*simulated_listener)(const char *name, const uint64_t *words, int count);
 char simulated_failure_kind[64], simulated_failure[16384];
@@ -241,6 +242,35 @@ int cudaFree(void *address) {
   tell("free", address);
   char *block = (char *)address - kPage;
   return munmap(block, *(size_t *)block + kPage);
+}
+
+// The stream-ordered allocator. A graph keeps what is allocated while it is captured.
+CUresult cuMemAllocAsync(CUdeviceptr *out, size_t size, CUstream) {
+  return (CUresult)in_context(cudaMalloc((void **)out, size));
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+  return tell("is_captured", stream) ? CUDA_SUCCESS : (CUresult)cudaFree((void *)address);
+}
+
+CUresult cuCtxGetDevice(CUdevice *out) { *out = device(); return (CUresult)in_context(0); }
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *) { return CUDA_SUCCESS; }
+
+CUresult cuDeviceGetMemPool(CUmemoryPool *out, CUdevice index) {
+  *out = (CUmemoryPool)&simulated_kept_bytes[index];
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolGetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
+  if (attribute != CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) return CUDA_ERROR_INVALID_VALUE;
+  *(uint64_t *)value = *(uint64_t *)pool;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute attribute, void *value) {
+  if (attribute != CU_MEMPOOL_ATTR_RELEASE_THRESHOLD) return CUDA_ERROR_INVALID_VALUE;
+  *(uint64_t *)pool = *(uint64_t *)value;
+  return CUDA_SUCCESS;
 }
 
 int cudaMallocHost(void **out, size_t size) { return cudaMalloc(out, size); }

@@ -3,13 +3,14 @@
 One thread loads, one issues the MMAs, and four epilogue warps empty one TMEM accumulator while the next one fills.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ....backend.chips import Chip
-from ....nvgpu import Cta, TensorMemory, TmemPipeline
+from ....nvgpu import Cta, Fragment, TensorMemory, TmemPipeline
 from ....nvgpu.sm100.tmem import OVERLAP
 from ....nvgpu.statements import ceil_div, nvvm, serial, when
 from ....nvvm.tensor_core.tcgen05 import COLUMNS, LANES
@@ -20,7 +21,7 @@ from ..problem import Gemm
 from ..stages import Stages, default_depth
 from ..stores import StagedStore, staging_bytes
 from ..template import GemmTemplate
-from ..tile_schedulers import ClcScheduler, TileScheduler
+from ..tile_schedulers import ClcScheduler, TileScheduler, WorkTile
 from .tcgen05 import FIRST_GATHERER, LOAD_WARP, MMA_WARP, MainloopShape, Tcgen05Mma
 
 _PADDING_BYTES = 4096  # between the buffers, and the barriers of the accumulators and of the CLC queue
@@ -61,7 +62,7 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
         warps = ctas * (shape.threads // 32 - 1) + 1  # all walk the tiles, except the second CTA's MMA warp
         scheduler = ClcScheduler(cta, raster, warps) if config.launch_control else self.static_scheduler(cta, raster)
 
-        with cta.launch(scheduler.clusters * ctas), memory.allocated():
+        with scheduler.around_launch(), cta.launch(scheduler.clusters * ctas), memory.allocated():
             if config.dependent_launch:
                 cta.pdl_launch_dependents()
                 if once:
@@ -107,8 +108,12 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
                 column = consumer.column(index * chunk)
                 sums, own = [each.load(column, chunk) for each in products], work.moved(columns=column)
                 consumer.loaded((index + 1) * chunk, of=columns)
-                store.store(self.epilogue(mma.stages.arguments, own).fragment(sums), own)
+                finish = functools.partial(self.finish_chunk, mma.stages.arguments, sums, own, store)
+                scheduler.deliver(work, sums, (0, column), finish)
         store.finish()
+
+    def finish_chunk(self, arguments: Arguments[Gemm], sums: list[Fragment], own: WorkTile, store: StagedStore) -> None:
+        store.store(self.epilogue(arguments, own).fragment(sums), own)
 
     def objections(self, problem: Gemm, config: BlackwellConfig, chip: Chip) -> Iterator[str]:
         shape = _shape(problem, config)
@@ -138,11 +143,16 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
             fitting = (chip.shared_bytes - _other_bytes(shape)) // shape.stage_bytes
             yield replace(config, stages=max(1, min(fitting, max(_STAGES, _STAGES_BYTES // shape.stage_bytes))))
 
+    def loop_cycles(self, model: Model, config: BlackwellConfig) -> float:
+        """The mainloop of one tile."""
+        shape = _shape(model.problem, config)
+        return shape.step_cycles(model) * int(ceil_div(model.sizes.k, shape.depth))
+
     def effort(self, model: Model, config: BlackwellConfig) -> Effort:
         shape, constants, tile = _shape(model.problem, config), model.constants, (config.tile_m, config.tile_n)
         tiles = model.tiles(*tile)
         waves = tiles / max(1, model.chip.sms // (1 + shape.pair))
-        loop = shape.step_cycles(model) * ceil_div(model.sizes.k, shape.depth)
+        loop = self.loop_cycles(model, config)
         epilogue, (count, overlap) = model.epilogue_cycles(LANES * config.tile_n), _accumulators(shape)
         each = loop + epilogue if count == 1 else model.overlapped(loop + constants.shared_columns * overlap, epilogue)
         cycles = loop + (math.ceil(waves) - 1) * each

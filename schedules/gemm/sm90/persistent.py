@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from tvm.tirx.script import builder as T
@@ -25,6 +25,8 @@ from .promotion import promoted_mainloop
 from .wgmma import WarpgroupMma, is_promoted, objections_to_chip, objections_to_wgmma, registers_needed, wgmma_cycles
 
 _PADDING_BYTES = 1024 + 16  # before the epilogue's buffers, and the ordered barrier
+_LEAN_PRODUCER = {1: (255, 255), 2: (240, 240, 24), 3: (160, 160, 160, 32)}  # registers, by the count of consumers
+ROOMY_PRODUCER = _LEAN_PRODUCER | {2: (232, 232, 40)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,10 +65,10 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
         )  # fmt: skip
         store = self.store(cta, arguments, 4 * consumers, config.tile_n, tma=True)
         order = OrderedBarrier(cta, consumers) if config.pingpong else None
-        shares = RegisterShares(cta, _register_shares(problem, consumers))
+        shares = RegisterShares(cta, self.register_shares(problem, consumers))
         scheduler = self.static_scheduler(cta, self.rasterization(arguments, tile, depth, config.band, cluster))
 
-        with cta.launch(scheduler.clusters * cta.cluster):
+        with scheduler.around_launch(), cta.launch(scheduler.clusters * cta.cluster):
             if config.dependent_launch:
                 cta.pdl_launch_dependents()
                 if once:
@@ -102,7 +104,8 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
         for work in scheduler.tiles():
             own = work.moved(rows=mma.first_row)
             epilogue = self.start_epilogue(mma, own)
-            store.store(epilogue.fragment(self.mainloop(mma, consumer, work)), own)
+            sums = self.mainloop(mma, consumer, work)
+            scheduler.deliver(work, sums, (mma.first_row, 0), lambda: store.store(epilogue.fragment(sums), own))  # noqa: B023
 
     def pingpong_consumer(
         self,
@@ -151,6 +154,10 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
             order.arrive()
         return mma.drain(accumulators, consumer)
 
+    def register_shares(self, problem: Gemm, consumers: int) -> tuple[int, ...]:
+        """Each consumer's, then the producer's, which needs more to walk groups."""
+        return (ROOMY_PRODUCER if problem.grouping else _LEAN_PRODUCER)[consumers]
+
     def objections(self, problem: Gemm, config: HopperConfig, chip: Chip) -> Iterator[str]:
         depth, cluster = config.tile_k or default_depth(problem), (config.cluster_m, config.cluster_n)
         yield from objections_to_chip(problem, chip, config.stages)
@@ -160,9 +167,8 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
             yield f"tile_m is {config.tile_m}, but consumers take blocks of 64 rows, so it must be a multiple of {step}"
         if min(cluster) > 1 or max(cluster) not in (1, 2, 4) or max(cluster) > chip.sms:
             yield f"the cluster is {cluster[0]} x {cluster[1]}, but must be 1, 2 or 4 CTAs on one axis, an SM each"
-        yield from objections_to_wgmma(
-            problem, _rows_per_consumer(config), config.tile_n, depth, _register_shares(problem, config.consumers)[0]
-        )
+        registers = self.register_shares(problem, config.consumers)[0]
+        yield from objections_to_wgmma(problem, _rows_per_consumer(config), config.tile_n, depth, registers)
         if config.consumers == 3 and config.tile_n > 200:
             yield f"tile_n is {config.tile_n}, but a wgmma must fit the 128 registers that 3 consumers start with"
         yield from objections_to_loads(problem, (config.tile_m, config.tile_n), depth, cluster)
@@ -176,9 +182,15 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
         shapes = ((128, 2, False), (128, 2, True), (256, 2, False), (192, 3, False), (64, 2, True), (64, 1, False))
         # A B that is stored [K, N] takes one copy for each 64 columns, or more for narrower panels.
         widths = range(256, 31, -16) if problem.b.is_k_major else (256, 192, 128, 64, 32)
+        return self.configs(problem, chip, shapes, widths)
+
+    def configs(
+        self, problem: Gemm, chip: Chip, shapes: Iterable[tuple[int, int, bool]], widths: Iterable[int]
+    ) -> Iterator[HopperConfig]:
+        """For each `tile_m`, `consumers` and `pingpong`, and each `tile_n`, with as many stages as fit."""
         for (tile_m, consumers, pingpong), tile_n in itertools.product(shapes, widths):
             rows = tile_m if pingpong else tile_m // consumers
-            if registers_needed(problem, rows, tile_n) > _register_shares(problem, consumers)[0]:
+            if registers_needed(problem, rows, tile_n) > self.register_shares(problem, consumers)[0]:
                 continue
             each, rest = _shared_bytes(problem, tile_m, tile_n, default_depth(problem), consumers)
             stages = max(2, min(8, (chip.shared_bytes - rest) // each))
@@ -194,19 +206,21 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
                     band=2048 // (tile_m * cluster_m),
                 )
 
-    def effort(self, model: Model, config: HopperConfig) -> Effort:
-        problem, cluster = model.problem, config.cluster_m * config.cluster_n
-        depth, span = (
-            config.tile_k or default_depth(problem),
-            (config.tile_m * config.cluster_m, config.tile_n * config.cluster_n),
-        )
-        tiles, warpgroups = model.tiles(*span), config.tile_m // _rows_per_consumer(config)
-        waves = tiles / max(1, resident_clusters(model.chip.sms, cluster))
+    def loop_cycles(self, model: Model, config: HopperConfig) -> float:
+        """The mainloop of one tile."""
+        problem, warpgroups = model.problem, config.tile_m // _rows_per_consumer(config)
+        depth = config.tile_k or default_depth(problem)
         issued = stage_bytes(problem, config.tile_m // config.cluster_n, config.tile_n // config.cluster_m, depth)
         units = wgmma_cycles(model, config.tile_m, config.tile_n, depth, warpgroups)
-        loop = model.step_cycles(units, issued, config.stages - 1) * ceil_div(model.sizes.k, depth)
+        loop = model.step_cycles(units, issued, config.stages - 1) * int(ceil_div(model.sizes.k, depth))
         # The profiler has no variation in it, but one slow load stalls a short pipeline, and so does a late turn.
-        loop *= (1.05 if config.stages < 4 else 1) * (1.01 if config.pingpong else 1)
+        return loop * (1.05 if config.stages < 4 else 1) * (1.01 if config.pingpong else 1)
+
+    def effort(self, model: Model, config: HopperConfig) -> Effort:
+        cluster, loop = config.cluster_m * config.cluster_n, self.loop_cycles(model, config)
+        span = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
+        tiles, warpgroups = model.tiles(*span), config.tile_m // _rows_per_consumer(config)
+        waves = tiles / max(1, resident_clusters(model.chip.sms, cluster))
         epilogue = model.epilogue_cycles(config.tile_m * config.tile_n, warpgroups)
         each = max(loop, (loop + epilogue) / 2) if config.pingpong else loop + epilogue
         ending = epilogue + model.constants.cluster_start * (cluster > 1)
@@ -217,11 +231,6 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
 
 def _rows_per_consumer(config: HopperConfig) -> int:
     return config.tile_m if config.pingpong else config.tile_m // config.consumers
-
-
-def _register_shares(problem: Gemm, consumers: int) -> tuple[int, ...]:
-    """Each consumer's, then the producer's, which needs more to walk groups."""
-    return {1: (255, 255), 2: (232, 232, 40) if problem.grouping else (240, 240, 24), 3: (160, 160, 160, 32)}[consumers]
 
 
 def _shared_bytes(problem: Gemm, tile_m: int, tile_n: int, depth: int, consumers: int) -> tuple[int, int]:
