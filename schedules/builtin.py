@@ -1,6 +1,7 @@
 """The package's own number formats and templates. Where estimates tie, the one that is listed first wins."""
 
 from .core.registry import register_own
+from .experts import EXPERT_TEMPLATES
 from .formats.dense import DENSE_FORMATS
 from .formats.int4 import Int4
 from .formats.sub_byte import SUB_BYTE_FORMATS
@@ -28,4 +29,5 @@ register_own(
     PortableTemplate(),
     QUANTIZE,
     DEQUANTIZE,
+    *EXPERT_TEMPLATES,
 )

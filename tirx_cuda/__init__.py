@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 # `import tvm` imports this package, so its contents wait until they are used.
 _HOMES = {
     "Epilogue": "schedules",
+    "Experts": "schedules.experts",
+    "experts": "frontends.experts",
     "Gemm": "schedules",
     "Kernel": "backend.kernel",
     "Quantized": "schedules",
