@@ -1,0 +1,204 @@
+"""`Experts`: the family of mixture-of-experts layers."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import ml_dtypes
+import numpy as np
+
+from ...backend.chips import Chip
+from ...errors import InvalidArgumentError
+from ..core.checks import dtype_name, require_choice
+from ..core.operand import Array, Operand
+from ..core.problem import USUAL_EXTENT, Problem, checked_extent
+from ..core.workload import Work
+from ..elementwise.precision import HALVES
+from ..gemm.epilogue import ACTIVATIONS, Epilogue, Input
+from ..gemm.problem import Gemm
+from .limits import INDEX_DTYPES, most_choices, require_experts, require_whole_vectors
+
+_FIELDS = {"m": "tokens", "h": "hidden", "i": "intermediate", "e": "experts", "c": "top_k"}
+
+
+class Projection(NamedTuple):
+    """One of the layer's two grouped GEMMs."""
+
+    gemm: Gemm
+    parameters: dict[str, str]  # for each of its operands that the experts have, the layer's name
+    axes: dict[str, str]  # for each of the layer's axes that those have, its own
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts(Problem):
+    """Each token goes through the MLPs of the `top_k` experts that it chose. docs/experts.md describes each field."""
+
+    tokens: int | None
+    hidden: int
+    intermediate: int
+    experts: int
+    top_k: int
+    dtype: str = "bfloat16"
+    choices_dtype: str = "int32"
+    weights_dtype: str = "float32"
+    activation: str | None = "silu"
+    gated: bool = True
+    bias: bool = False
+    up_layout: str = "nk"
+    down_layout: str = "nk"
+    strided: bool = False
+
+    def __post_init__(self) -> None:
+        settle = functools.partial(object.__setattr__, self)
+        for name in _FIELDS.values():
+            settle(name, checked_extent(name, getattr(self, name)))
+            if name != "tokens" and not getattr(self, name):
+                raise InvalidArgumentError(f"{name} is {getattr(self, name)}, but it must be a positive integer.")
+        require_whole_vectors(hidden=self.hidden, intermediate=self.intermediate)
+        require_experts(self.experts)
+        if (self.tokens or 0) > self.most_tokens:
+            raise InvalidArgumentError(
+                f"tokens is {self.tokens}, but this layer takes at most {self.most_tokens}. Split the call."
+            )
+        dtypes = {"dtype": HALVES, "choices_dtype": INDEX_DTYPES, "weights_dtype": ("float32", *HALVES)}
+        for name, choices in dtypes.items():
+            settle(name, dtype_name(getattr(self, name)))
+            require_choice(name, getattr(self, name), choices)
+        require_choice("activation", self.activation, (None, *ACTIVATIONS))
+        for name in ("gated", "bias", "strided"):
+            require_choice(name, getattr(self, name), (False, True))
+        for name in ("up_layout", "down_layout"):
+            require_choice(name, getattr(self, name), ("nk", "kn"))
+
+    @property
+    def extents(self) -> dict[str, int | None]:
+        return {axis: getattr(self, name) for axis, name in _FIELDS.items()}
+
+    def with_extents(self, **extents: int | None) -> Self:
+        changes: dict[str, Any] = {_FIELDS[axis]: size for axis, size in extents.items()}
+        return replace(self, **changes)
+
+    @property
+    def most_tokens(self) -> int:
+        return most_choices(max(self.hidden, self.intermediate)) // self.top_k
+
+    @property
+    def first_layers(self) -> tuple[str, ...]:
+        """The names of the matrices that the tokens meet."""
+        return ("gate", "up") if self.gated else ("up",)
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        up, down = "eih" if self.up_layout == "nk" else "ehi", "ehi" if self.down_layout == "nk" else "eih"
+        layers = dict.fromkeys(self.first_layers, (up, "ei")) | {"down": (down, "eh")}
+        return (
+            Operand("x", self.dtype, "mh", 16),
+            Operand("choices", self.choices_dtype, "mc"),
+            Operand("weights", self.weights_dtype, "mc"),
+            *(Operand(name, self.dtype, axes, 16) for name, (axes, _) in layers.items()),
+            *(Operand(f"{name}_bias", self.dtype, axes, 4) for name, (_, axes) in layers.items() if self.bias),
+            Operand("out", self.dtype, "mh", 16, is_output=True),
+        )
+
+    def operand(self, name: str) -> Operand:
+        return next(each for each in self.operands if each.name == name)
+
+    @property
+    def up(self) -> Projection:
+        """From the tokens, sorted by expert, to the intermediate rows."""
+        return self._projection(self.first_layers, "i", "h", self.up_layout, self.activation)
+
+    @property
+    def down(self) -> Projection:
+        return self._projection(("down",), "h", "i", self.down_layout, None)
+
+    def _projection(self, layers: tuple[str, ...], n: str, k: str, layout: str, activation: str | None) -> Projection:
+        gemm = Gemm(
+            m=None if self.tokens is None else self.tokens * self.top_k,
+            n=self.extents[n],
+            k=self.extents[k],
+            batch=self.experts,
+            dtype=self.dtype,
+            b_layout=f"b{layout}",
+            strided=self.strided,
+            grouping="contiguous",
+            epilogue=_epilogue(self.dtype if self.bias else None, activation, gated=len(layers) == 2),
+        )
+        own = [operand.name for operand in (*gemm.weights, *gemm.epilogue_inputs)]
+        names = [*layers, *(f"{layer}_bias" for layer in layers if self.bias)]
+        return Projection(gemm, dict(zip(own, names, strict=True)), {"e": "b", n: "n", k: "k"})
+
+    @classmethod
+    def samples(cls, chip: Chip, *, tiny: bool) -> dict[str, Self]:
+        if tiny:
+            return {"experts": cls(tokens=9, hidden=72, intermediate=40, experts=3, top_k=2)}
+        many = cls(tokens=1500, hidden=1032, intermediate=520, experts=12, top_k=3)
+        others: dict[str, Any] = {"dtype": "float16", "choices_dtype": "int64", "up_layout": "kn", "down_layout": "kn"}
+        return {
+            "experts": many,
+            "experts, few tokens": replace(many, tokens=3, experts=70),
+            "experts with biases": replace(many, bias=True, gated=False, activation="gelu", **others),
+        }
+
+    def sample(self) -> Self:
+        return self if self.tokens is not None else self.with_extents(m=min(USUAL_EXTENT, self.most_tokens))
+
+    def shrunk(self) -> Self:
+        few = {axis: min(self.extents[axis] or most, most) for axis, most in {"m": 40, "e": 4, "c": 2}.items()}
+        return super().shrunk().with_extents(**few)
+
+    def make_arguments(self, *, seed: int = 0, exact: bool = False) -> dict[str, Any]:
+        """Each matrix is scaled by a power of two, so that the results stay near 1."""
+        arguments, random = super().make_arguments(seed=seed, exact=exact), np.random.default_rng([seed, 1])
+        for name, depth in (dict.fromkeys(self.first_layers, self.hidden) | {"down": self.intermediate}).items():
+            arguments[name] *= np.array(2.0 ** -(depth.bit_length() // 2), self.dtype)
+        shape = arguments["weights"].shape
+        weights = random.integers(1, 5, shape) / 4 if exact else random.uniform(0.25, 1, shape)
+        return arguments | {"choices": self._drawn_choices(random), "weights": weights.astype(self.weights_dtype)}
+
+    def placeholders(self) -> dict[str, Any]:
+        return super().placeholders() | {"choices": self._drawn_choices(np.random.default_rng(0))}
+
+    def _drawn_choices(self, random: np.random.Generator) -> Array:
+        """Distinct ones where there are enough, of experts that are not equally popular."""
+        scores = np.log(random.dirichlet([4] * self.experts)) + random.gumbel(size=(self.tokens or 0, self.experts))
+        return np.argsort(-scores).take(range(self.top_k), axis=1, mode="wrap").astype(self.choices_dtype)
+
+    def reference(self, arguments: Mapping[str, Any]) -> dict[str, Array]:
+        """The result of each projection is rounded to `dtype`, as in the kernels."""
+        x, choices = arguments["x"], arguments["choices"]
+        out = np.zeros(x.shape)
+        for expert in range(self.experts):
+            tokens, slots = np.nonzero(choices == expert)
+            if not len(rows := x[tokens]):
+                continue
+            for gemm, parameters, _ in (self.up, self.down):
+                given = {own: arguments[name][expert : expert + 1] for own, name in parameters.items()}
+                given |= {"a": rows, "group_sizes": [len(rows)], "out": np.empty((len(rows), gemm.n or 0))}
+                rows = gemm.reference(given)["out"].astype(self.dtype)
+            np.add.at(out, tokens, arguments["weights"][tokens, slots, None].astype(float) * rows.astype(float))
+        return {"out": out}
+
+    def error(self, actual: Array, expected: Array) -> float:
+        """An expert's result may round the other way, and may be far larger than the sum that it goes into."""
+        info, typical = ml_dtypes.finfo(actual.dtype), np.sqrt(np.mean(np.square(expected)))
+        bound = float(info.eps) * (np.abs(expected) + 4 * typical) + float(info.smallest_subnormal)
+        return float(np.max(np.abs(actual.astype(np.float64) - expected) / bound))
+
+    def work(self, chip: Chip, arguments: Mapping[str, Any]) -> Work:
+        """Only the experts that were chosen are read."""
+        choices, parameters = arguments["choices"], (2 + self.gated) * self.hidden * self.intermediate
+        flops, moved = (
+            2 * choices.size * parameters,
+            2 * (len(np.unique(choices)) * parameters + 2 * arguments["x"].size),
+        )
+        return Work(flops, moved, flops / chip.flops_per_second, moved / chip.memory_bytes_per_second)
+
+
+@functools.cache
+def _epilogue(bias: str | None, activation: str | None, *, gated: bool) -> Epilogue | None:
+    if not (bias or activation or gated):
+        return None
+    epilogue = Epilogue.named(bias=bias, activation=activation, gated=gated)
+    return epilogue.with_inputs({name: Input(spec.dtype, "bn", 4) for name, spec in epilogue.inputs.items()})

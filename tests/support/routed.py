@@ -1,0 +1,83 @@
+"""Layers of experts on the simulator, against NumPy."""
+
+import dataclasses
+
+import numpy as np
+from support.gemms import rounded, target
+
+import tirx_cuda
+from tirx_cuda.backend import targets
+from tirx_cuda.schedules.core.registry import templates_for
+
+
+def expected_layer(x, choices, weights, gate, up, down, biases=(None, None, None), activation=None):
+    """Token by token, in float64, with the matrices as `tirx_cuda.experts` takes them. By default it has ReLU."""
+    activation, out = activation or (lambda sums: np.maximum(sums, 0)), np.zeros(x.shape)
+
+    def project(row, matrices, bias, expert):
+        return row @ matrices[expert].astype(float) + (0 if bias is None else bias[expert].astype(float))
+
+    for *token, slot in np.ndindex(choices.shape):
+        expert, row = choices[*token, slot], x[*token].astype(float)
+        if 0 <= expert < len(up):
+            inner = project(row, up, biases[1], expert)
+            inner = activation(inner) if gate is None else activation(project(row, gate, biases[0], expert)) * inner
+            result = rounded(project(rounded(inner, x.dtype), down, biases[2], expert), x.dtype)
+            out[*token] += float(weights[*token, slot]) * result
+    return out
+
+
+def assert_exact_layer(problem, config=None, *, chip="h100", sms=4, seed=0, choices=None, kernel=None):
+    """The problem must have ReLU, with which small integers give no sum that float32 rounds."""
+    kernel = kernel or tirx_cuda.compile(problem, target(chip, sms), config)
+    given = problem.make_arguments(seed=seed, exact=True)
+    if choices is not None:
+        given["choices"][...] = choices
+    given["weights"][(given["choices"] < 0) | (given["choices"] >= problem.experts)] = np.nan
+    ran = kernel.simulate(*given.values(), seed=seed)
+    layouts = {"gate": problem.up_layout, "up": problem.up_layout, "down": problem.down_layout}
+    matrices = [given[name].mT if name in given and each == "nk" else given.get(name) for name, each in layouts.items()]
+    biases = [given.get(f"{name}_bias") for name in layouts]
+    wanted = expected_layer(given["x"], given["choices"], given["weights"], *matrices, biases)
+    np.testing.assert_array_equal(given["out"].astype(float), rounded(wanted, problem.dtype))
+    return ran
+
+
+def drawn_layer(seed):
+    """A problem, a chip, a legal config and choices, of which some may name no expert."""
+    random = np.random.default_rng(seed)
+
+    def pick(*values):
+        return values[random.integers(len(values))]
+
+    problem = tirx_cuda.Experts(
+        tokens=pick(1, 2, int(random.integers(3, 40)), int(random.integers(40, 200))),
+        hidden=8 * int(random.integers(1, 36)),
+        intermediate=8 * int(random.integers(1, 24)),
+        experts=pick(1, 2, 3, 5, 40),
+        top_k=pick(1, 2, 3),
+        dtype=pick("float16", "bfloat16"),
+        choices_dtype=pick("int32", "int64"),
+        weights_dtype=pick("float32", "bfloat16", "float16"),
+        activation="relu",
+        gated=pick(True, True, False),
+        bias=pick(True, False),
+        up_layout=pick("nk", "kn"),
+        down_layout=pick("nk", "kn"),
+        strided=pick(True, False),
+    )
+    name = ("h100", "b200")[seed % 2]
+    chip = targets.chip_of(targets.resolve(target(name)))
+    (template,) = templates_for(problem, chip)
+    up, down = (pick(*each) for each in template.rankings(problem, chip))
+    up = dataclasses.replace(up, stages=min(up.stages, pick(2, 3, 8)))
+    margin, used = pick(0, 0, 1), min(problem.experts, 6)  # a few experts, among many that get no token
+    names = np.concatenate([random.choice(problem.experts, used, replace=False), [-1, problem.experts] * margin])
+    choices = random.choice(names, (problem.tokens, problem.top_k), p=random.dirichlet([0.7] * len(names)))
+    return problem, name, template.config_type(up=up, down=down, dependent_launch=pick(True, True, False)), choices
+
+
+def check_drawn_layer(seed):
+    problem, chip, config, choices = drawn_layer(seed)
+    ran = assert_exact_layer(problem, config, chip=chip, seed=seed, choices=choices)
+    assert not any(variant.spill_bytes for variant in ran)
