@@ -13,6 +13,7 @@ from .gemm.sm100.persistent import BlackwellTemplate
 from .gemm.sm100.split_k import BlackwellSplitKTemplate
 from .gemm.sm100.variants import BlackwellRepackTemplate, BlackwellStreamKTemplate
 from .quantizers.kernel import DEQUANTIZE, QUANTIZE
+from .weight_only_parts import WEIGHT_ONLY_PARTS
 
 register_own(
     *DENSE_FORMATS,
@@ -27,6 +28,7 @@ register_own(
     HopperRepackTemplate(),
     BlackwellRepackTemplate(),
     PortableTemplate(),
+    *WEIGHT_ONLY_PARTS,
     QUANTIZE,
     DEQUANTIZE,
     *EXPERT_TEMPLATES,

@@ -29,6 +29,8 @@ _HOMES = {
     "compile": "frontends.compiling",
     "matmul": "frontends.matmul",
     "tune": "tuning.tuner",
+    "PackedWeights": "frontends.checkpoints",
+    "repack": "frontends.checkpoints",
 }
 _MODULES = ("enums", "ffi", "nvgpu", "nvvm", "relax", "schedules", "sim", "tuning")
 
