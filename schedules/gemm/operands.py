@@ -16,6 +16,8 @@ from ..core.registry import formats
 from ..elementwise.precision import HALVES
 from ..formats.block_scaled import FLOAT4, FLOAT8, PADDED_ALIGNMENT, SCALE_LAYOUTS, SCALINGS, SUB_BYTE, Scaling
 from ..formats.dense import INT8
+from ..formats.fragment_order import BLOCK_DEPTH, BLOCK_ROWS
+from ..formats.packed import PackedFormat
 from .epilogue import Epilogue
 
 _OUT_DTYPES = (*HALVES, "float32", "int32", *FLOAT8, *INT8)
@@ -74,6 +76,7 @@ class GemmOperands(Problem):
     b_zero_point: int = 8
     tf32: bool = False
     fast_accumulate: bool = False
+    reordered_k: bool = False
     grouping: str | None = None
     epilogue: Epilogue | None = None
 
@@ -88,7 +91,7 @@ class GemmOperands(Problem):
         require_choice(f"With dtype {self.dtype}, b_dtype", self.b_dtype, partners)
         settle("out_dtype", dtype_name(self.out_dtype) or self._default_out_dtype())
         require_choice("out_dtype", self.out_dtype, _OUT_DTYPES)
-        for name in ("strided", "tf32", "fast_accumulate", "tensor_scales"):
+        for name in ("strided", "tf32", "fast_accumulate", "tensor_scales", "reordered_k"):
             require_choice(name, getattr(self, name), (False, True))
         for name in ("a_alignment", "b_alignment", "out_alignment"):
             require_alignment(name, getattr(self, name))
@@ -139,18 +142,39 @@ class GemmOperands(Problem):
             self._check_block_scaling(self.scaling)
         else:
             context = f"With b_dtype {self.b_dtype} and a_scale {self.a_scale!r}"
-            require_choice(f"{context}, b_scale", self.b_scale, (*_WHOLE_SCALES, *b.block_scales))
+            whole = () if isinstance(b, PackedFormat) and b.needs_groups else _WHOLE_SCALES
+            require_choice(f"{context}, b_scale", self.b_scale, (*whole, *b.block_scales))
             for name in ("a_scale_layout", "b_scale_layout", "tensor_scales"):
                 require_choice(f"Without mx or nvfp4 scales, {name}", getattr(self, name), (getattr(type(self), name),))
-        if b.is_weight_only and (not self.b_layout.endswith("nk") or (self.k or 0) % 32):
+        if isinstance(b, PackedFormat):
+            self._check_packed()
+        elif b.is_weight_only and (not self.b_layout.endswith("nk") or (self.k or 0) % 32):
             raise InvalidArgumentError(
                 f'{b.name} weights need b_layout="nk" and a K that is a multiple of 32, '
                 f"not {self.b_layout!r} and {self.k}."
             )
+        if self.reordered_k and not isinstance(b, PackedFormat):
+            raise InvalidArgumentError(f"reordered_k is for repacked weights, and b_dtype is {b.name}.")
         if self.fast_accumulate and (self.dtype not in FLOAT8 or self.scale_depth):
             raise InvalidArgumentError(
                 "fast_accumulate is for float8 without block scales, whose sums can stay in wgmma."
             )
+
+    def _check_packed(self) -> None:
+        context = f"With {self.b_dtype} weights,"
+        require_choice(f"{context} b_layout", self.b_layout, ("nk", "bnk"))
+        if self.b_alignment != 16:
+            raise InvalidArgumentError(f"{context} b must be contiguous along K, and aligned to 16 bytes.")
+        if self.n is None or not self.k:
+            raise InvalidArgumentError(
+                f"n is {self.n} and k is {self.k}, but {self.b_dtype} weights need both to be given, and a positive k."
+            )
+        if self.reordered_k:
+            # With an order for each matrix of B, each needs rows of A of its own.
+            shares_a = self.b_layout == "bnk" and self.grouping != "contiguous"
+            require_choice("With reordered_k, a_layout", self.a_layout, ("bmk",) if shares_a else ("mk", "bmk"))
+            if self.k % 8:
+                raise InvalidArgumentError(f"k is {self.k}, but with reordered_k it must be a multiple of 8.")
 
     def _check_block_scaling(self, scaling: Scaling) -> None:
         require_choice(f"With a_scale {self.a_scale!r}, b_scale", self.b_scale, (self.a_scale,))
@@ -227,6 +251,11 @@ class GemmOperands(Problem):
     def group_sizes(self) -> Operand:
         return Operand("group_sizes", "int32", "b")
 
+    @property
+    def k_order(self) -> Operand:
+        """For each row of B, the column of A that it meets."""
+        return Operand("k_order", "int32", self.b_layout.replace("n", ""), 16)
+
     @functools.cached_property
     def epilogue_inputs(self) -> tuple[Operand, ...]:
         return tuple(spec.operand(name) for name, spec in (self.epilogue.inputs if self.epilogue else {}).items())
@@ -237,7 +266,8 @@ class GemmOperands(Problem):
         scales = [scale for pair in zip(along_k, outer, strict=True) for scale in pair if scale]
         scales.sort(key=lambda scale: scale.name.endswith("_tensor_scale"))
         sizes = [self.group_sizes] if self.grouping else []
-        return (*self.matrices, *scales, *sizes, *self.epilogue_inputs, self.out)
+        order = [self.k_order] if self.reordered_k else []
+        return (*self.matrices, *scales, *order, *sizes, *self.epilogue_inputs, self.out)
 
     def stricter_alignments(self) -> Iterator[tuple[Operand, int, str]]:
         for matrix in self.matrices:
@@ -261,20 +291,26 @@ class GemmOperands(Problem):
         scale_name, scale_axes = f"{name}_scale", f"{batch}{axis}k"
         scale_dtype = self.dtype if format.is_weight_only else "float32"
         block_scale = outer_scale = None
+        blocks = (*[1] * (len(axes) - 1), count) if format.is_packed else ()
+        if isinstance(format, PackedFormat):
+            blocks, stored, scale_dtype = (*blocks[:-2], BLOCK_ROWS, BLOCK_DEPTH), format.block_words, "float32"
         if self.scaling:
             block_scale = self.scaling.operand(scale_name, scale_axes, layout, self.k or 0)
             outer_scale = Operand(f"{name}_tensor_scale", "float32", batch) if self.tensor_scales else None
         elif kind in _WHOLE_SCALES:
             outer_scale = Operand(scale_name, scale_dtype, batch + axis * (kind == "row")) if kind else None
+        elif kind and isinstance(format, PackedFormat):
+            block_scale = format.group_operand(scale_name, scale_axes, self.scale_depth or 0, self.dtype)
+            outer_scale = Operand(f"{name}_row_scale", "float32", batch + axis) if format.has_row_scale else None
         elif kind:
-            blocks = (*[1] * len(batch), *map(int, kind.split("x")))
-            block_scale = Operand(scale_name, scale_dtype, scale_axes, blocks=blocks)
+            covered = (*[1] * len(batch), *map(int, kind.split("x")))
+            block_scale = Operand(scale_name, scale_dtype, scale_axes, blocks=covered)
         return Matrix(
             name,
             format.stored_dtype,
             axes,
             alignment,
-            (*[1] * (len(axes) - 1), count) if format.is_packed else (),
+            blocks,
             stored,
             format=format,
             axis=axis,

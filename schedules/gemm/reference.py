@@ -11,12 +11,15 @@ import numpy as np
 import tvm
 
 from ...errors import InvalidArgumentError
+from ...nvgpu.statements import ceil_div
 from ..core.operand import Array, Operand
 from ..core.problem import USUAL_EXTENT, random_array
 from ..core.workload import poisoned
 from ..elementwise.expressions import dtype_of, fold, name_shared, rebuilt
 from ..elementwise.precision import as_written, is_about_bits
 from ..formats.block_scaled import TILE_COLUMNS
+from ..formats.fragment_order import pack_groups
+from ..formats.packed import PackedFormat
 from ..formats.quantizing import unpack_scales
 from .epilogue import Recipe
 from .operands import GemmOperands, Matrix
@@ -49,6 +52,12 @@ def _make(
         return values[0].item() if operand.is_number else values
     if operand == problem.group_sizes:
         return drawn_group_sizes(problem, random, **extents)
+    if operand == problem.k_order:
+        return random.permuted(np.broadcast_to(np.arange(shape[-1], dtype=np.int32), shape), axis=-1).copy()
+    if isinstance(format := problem.b.format, PackedFormat) and operand.per_block > 1:
+        group = problem.scale_depth or 1
+        shape = (*shape[:-2], extents["n"], ceil_div(extents["k"], group))
+        return pack_groups(format.random_groups(random, shape, problem.dtype, exact), group)
     scales = 2.0 ** random.integers(-1, 2, shape) if exact else random.uniform(0.5, 1.5, shape)
     return scales.astype(operand.dtype)
 
@@ -72,11 +81,19 @@ def _spread(operand: Operand, array: Any, axes: str, extents: Mapping[str, int])
     return values[tuple(slice(None) if axis in own else None for axis in axes)]
 
 
-def _matrix(matrix: Matrix, arguments: Mapping[str, Any], axes: str, extents: Mapping[str, int]) -> Array:
+def _matrix(
+    problem: GemmOperands, matrix: Matrix, arguments: Mapping[str, Any], axes: str, extents: Mapping[str, int]
+) -> Array:
     """Its values, scaled."""
-    unpacked = matrix.format.values(np.asarray(arguments[matrix.name]))
+    stored, scales = np.asarray(arguments[matrix.name]), [matrix.block_scale, matrix.outer_scale]
+    if isinstance(matrix.format, PackedFormat):
+        groups = np.asarray(arguments[along_k.name]) if (along_k := scales.pop(0)) else None
+        unpacked = matrix.format.weights(stored, groups, problem.scale_depth, problem.dtype)
+        unpacked = unpacked[..., : extents["n"], : extents["k"]]
+    else:
+        unpacked = matrix.format.values(stored)
     values = _spread(replace(matrix, blocks=()), unpacked, axes, extents).astype(np.float64)
-    for scale in filter(None, (matrix.block_scale, matrix.outer_scale)):
+    for scale in filter(None, scales):
         factors, view = arguments[scale.name], scale
         if scale.per_block > 1:  # the blocked layout
             block = scale.block("k") // TILE_COLUMNS
@@ -92,8 +109,8 @@ def expected(problem: GemmOperands, arguments: Mapping[str, Any]) -> Array:
     for operand in reversed(problem.operands):
         shape = zip(operand.axes, np.shape(arguments[operand.name]), strict=False)
         extents |= {axis: size for axis, size in shape if operand.block(axis) == 1}
-    a = _matrix(problem.a, arguments, "bmk", extents)
-    weights = [_matrix(b, arguments, "bkn", extents) for b in problem.weights]
+    a = _matrix(problem, problem.a, arguments, "bmk", extents)
+    weights = [_matrix(problem, b, arguments, "bkn", extents) for b in problem.weights]
     inputs = [_spread(each, arguments[each.name], "bmn", extents) for each in problem.epilogue_inputs]
     result = np.full(problem.out.shape(extents), np.nan)
     finish, start = _epilogue(problem), 0
@@ -102,7 +119,11 @@ def expected(problem: GemmOperands, arguments: Mapping[str, Any]) -> Array:
             int(np.clip(arguments["group_sizes"][batch], 0, extents["m"] - start)) if problem.grouping else extents["m"]
         )
         rows = slice(start, start + count)
-        sums = [a[batch % len(a), rows] @ b[batch % len(b)] for b in weights]
+        own_a = a[batch % len(a), rows]
+        if problem.reordered_k:
+            orders = np.atleast_2d(arguments["k_order"])
+            own_a = own_a.take(orders[batch % len(orders)], -1, mode="clip")
+        sums = [own_a @ b[batch % len(b)] for b in weights]
         own = [each[batch % len(each), rows if each.shape[1] > 1 else slice(None)] for each in inputs]
         (result[batch] if result.ndim == 3 else result)[rows] = finish(sums, own, batch, start)
         start += count * (problem.grouping == "contiguous")

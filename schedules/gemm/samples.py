@@ -7,6 +7,7 @@ from ..formats.block_scaled import FORMATS
 from .epilogue import Epilogue
 
 _E4M3 = "float8_e4m3fn"
+_CONTIGUOUS = {"batch": 3, "b_layout": "bnk", "grouping": "contiguous"}
 _VARIANTS: dict[str, dict[str, Any]] = {
     "bfloat16": {},
     "float16, both transposed": {"dtype": "float16", "a_layout": "km", "b_layout": "kn"},
@@ -18,9 +19,15 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "float8 e5m2, fast": {"dtype": "float8_e5m2", "fast_accumulate": True},
     "float8, block scales": {"dtype": _E4M3, "a_scale": "1x128", "b_scale": "128x128"},
     "int4": {"b_dtype": "int4", "b_scale": "1x128"},
+    "repacked int4": {"b_dtype": "packed_int4", "b_scale": "1x128"},
+    "repacked uint4, few rows": {"m": 5, "dtype": "float16", "b_dtype": "packed_uint4", "b_scale": "1x32"},
+    "repacked uint8, reordered K": {"b_dtype": "packed_uint8", "b_scale": "1x64", "reordered_k": True},
+    "repacked float8": {"b_dtype": f"packed_{_E4M3}", "b_scale": "1x128"},
+    "repacked NVFP4": {"dtype": "float16", "b_dtype": "packed_nvfp4", "b_scale": "1x16"},
+    "repacked MXFP4, groups": {"b_dtype": "packed_mxfp4", "b_scale": "1x32", **_CONTIGUOUS},
     **{name: {"dtype": each.dtype, "a_scale": each.scale, "b_scale": each.scale} for name, each in FORMATS.items()},
     "batched": {"batch": 2, "a_layout": "bmk", "b_layout": "bnk"},
-    "contiguous groups": {"batch": 3, "b_layout": "bnk", "grouping": "contiguous"},
+    "contiguous groups": _CONTIGUOUS,
     "masked groups": {"batch": 2, "a_layout": "bmk", "b_layout": "bnk", "grouping": "masked"},
 }
 _FUSIONS: dict[str, dict[str, Any]] = {

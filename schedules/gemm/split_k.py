@@ -15,6 +15,7 @@ from ...backend.chips import Chip
 from ...nvgpu import Cta
 from ...nvgpu.statements import ceil_div
 from ..core.template import Config, OutOfScope
+from ..formats.packed import PackedFormat
 from .cost import Effort, Model
 from .partial_sums import PartialSums, partial_bytes
 from .problem import Gemm
@@ -26,8 +27,8 @@ _BAND = 8
 _SPLITS, _MOST_STAGES = (1, 2, 3, 4, 8), 12
 
 
-class SplitKConfig(Config, Protocol):
-    """The fields that both configs have."""
+class SplitTiling(Config, Protocol):
+    """The fields that the config of every kernel has which can split K."""
 
     @property
     def tile_m(self) -> int: ...
@@ -40,12 +41,39 @@ class SplitKConfig(Config, Protocol):
     @property
     def split_k(self) -> int: ...
     @property
-    def swap(self) -> bool: ...
-    @property
     def dependent_launch(self) -> bool: ...
 
 
+class SplitKConfig(SplitTiling, Protocol):
+    @property
+    def swap(self) -> bool: ...
+
+
 SplitKConfigT = TypeVar("SplitKConfigT", bound=SplitKConfig)
+
+
+def split_effort(model: Model, config: SplitTiling, resident: int, step: Callable[[int], float]) -> Effort:
+    """`resident` CTAs fit an SM. `step(together)` is a step of the mainloop, while so many share each."""
+    constants, tile, tiles = (
+        model.constants,
+        config.tile_m * config.tile_n,
+        model.tiles(config.tile_m, config.tile_n),
+    )
+    each_sm = ceil_div(tiles * config.split_k, model.usable_sms(config.split_k))
+    together = min(each_sm, resident)
+    steps = ceil_div(model.sizes.k, (config.tile_k or default_depth(model.problem)) * config.split_k)
+    outputs = min(config.tile_m, model.sizes.m) * config.tile_n
+    own = outputs * (
+        constants.exchanged_output * model.products + constants.instruction * model.instructions_per_output
+    )
+    ending = constants.exchange + constants.written_sum * model.products * tile + own / math.sqrt(config.split_k)
+    # Each thread waits for the epilogue's inputs anew, for every four outputs.
+    ending += constants.row_input * model.has_inputs * outputs / config.split_k
+    ending += 2 * constants.cluster_start * (config.split_k > 1)
+    cycles = each_sm * step(together) * steps + (ceil_div(each_sm, together) - 1) * (ending + constants.restart)
+    ending -= constants.hidden_start * (config.dependent_launch and resident > each_sm)
+    waves = tiles * config.split_k / (model.usable_sms(config.split_k) * together)
+    return Effort(cycles, ending, tiles * tile, model.loaded_bytes(config.tile_m, config.tile_n), waves)
 
 
 class SplitKTemplate(GemmTemplate[SplitKConfigT]):
@@ -61,6 +89,8 @@ class SplitKTemplate(GemmTemplate[SplitKConfigT]):
         return config.swap and (problem.m is None or problem.m <= config.tile_m)
 
     def objections(self, problem: Gemm, config: SplitKConfigT, chip: Chip) -> Iterator[str]:
+        if isinstance(problem.b.format, PackedFormat):
+            yield OutOfScope(f"{problem.b_dtype} weights have templates of their own, such as HopperPackedConfig's")
         yield from self.objections_to_mainloop(problem, config, chip)
         if problem.grouping:
             yield OutOfScope("a grid of one cluster for each tile cannot follow group sizes that are on the device")
@@ -81,27 +111,3 @@ class SplitKTemplate(GemmTemplate[SplitKConfigT]):
         for stages, split_k in itertools.product(counts, _SPLITS):
             if stages >= 3:
                 yield replace(config, stages=stages, split_k=split_k)
-
-    @staticmethod
-    def split_effort(model: Model, config: SplitKConfigT, resident: int, step: Callable[[int], float]) -> Effort:
-        """`resident` CTAs fit an SM. `step(together)` is a step of the mainloop, while so many share each."""
-        constants, tile, tiles = (
-            model.constants,
-            config.tile_m * config.tile_n,
-            model.tiles(config.tile_m, config.tile_n),
-        )
-        each_sm = ceil_div(tiles * config.split_k, model.usable_sms(config.split_k))
-        together = min(each_sm, resident)
-        steps = ceil_div(model.sizes.k, (config.tile_k or default_depth(model.problem)) * config.split_k)
-        outputs = min(config.tile_m, model.sizes.m) * config.tile_n
-        own = outputs * (
-            constants.exchanged_output * model.products + constants.instruction * model.instructions_per_output
-        )
-        ending = constants.exchange + constants.written_sum * model.products * tile + own / math.sqrt(config.split_k)
-        # Each thread waits for the epilogue's inputs anew, for every four outputs.
-        ending += constants.row_input * model.has_inputs * outputs / config.split_k
-        ending += 2 * constants.cluster_start * (config.split_k > 1)
-        cycles = each_sm * step(together) * steps + (ceil_div(each_sm, together) - 1) * (ending + constants.restart)
-        ending -= constants.hidden_start * (config.dependent_launch and resident > each_sm)
-        waves = tiles * config.split_k / (model.usable_sms(config.split_k) * together)
-        return Effort(cycles, ending, tiles * tile, model.loaded_bytes(config.tile_m, config.tile_n), waves)

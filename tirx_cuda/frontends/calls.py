@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 from ..errors import InvalidArgumentError
 from ..schedules import Epilogue, Gemm, Input
-from ..schedules.core.checks import dtype_name
+from ..schedules.core.checks import dtype_name, require_choice
 from ..schedules.core.registry import formats
+from ..schedules.elementwise.precision import HALVES
+from .checkpoints.packed_weights import Packing
 from .scales import add_scales
 from .tensors import Description, dtype_of
 from .views import Axis, Views, broadcast_batch, compact, with_axis
@@ -25,6 +27,7 @@ class Options(NamedTuple):
     group_size: int | None
     tf32: bool
     fast_accumulate: bool
+    packing: Packing | None = None  # if `b` came as a `PackedWeights`
 
 
 class Call(NamedTuple):
@@ -36,6 +39,7 @@ class Call(NamedTuple):
 def pose(given: dict[str, Description], options: Options) -> Call:
     """`given` has the tensors by the names of `matmul`'s parameters."""
     _check_presence(given)
+    packed = _take_packed(given := dict(given), options, options.packing) if options.packing else {}
     a, b = given["a"], given["b"]
     k = depth_of(a, -1, options.a_dtype)
     if k is None or k != depth_of(b, -2, options.b_dtype):
@@ -52,7 +56,9 @@ def pose(given: dict[str, Description], options: Options) -> Call:
     axes = {"b": Axis(1, {}), "m": Axis(m, {}), "n": Axis(n, {}), "k": Axis(k, {})}
     views = Views(axes, [Axis(extent, {}) for extent in (b.shape[:1] if grouping else batch)])
     views.add("a", a, "mk", (m, a.shape[-1]))
-    for name in given.keys() & {"b", "b2"}:
+    for name, (tensor, own) in packed.items():
+        views.add(name, tensor, own, tensor.shape[-len(own) :])
+    for name in given.keys() & {"b", "b2"} - packed.keys():
         views.add(name, given[name] if columns else with_axis(given[name], 0), "kn", (b.shape[-2:][0], n))
     scale_fields, rowless = add_scales(views, given, options.b_dtype, options.group_size)
 
@@ -65,6 +71,7 @@ def pose(given: dict[str, Description], options: Options) -> Call:
         "tf32": options.tf32,
         "fast_accumulate": options.fast_accumulate,
         "epilogue": _epilogue(given, options.activation),
+        **(options.packing.keywords if options.packing else {}),
     }
     out_dtype = Gemm(m=m, n=n, k=k, b_layout="nk", **fields).out_dtype
     out = given.get("out") or compact(out_shape, out_dtype, a.gpu)
@@ -98,6 +105,23 @@ def pose(given: dict[str, Description], options: Options) -> Call:
                 f"{operand.name} must be contiguous along K. Make those of b as [N, K], and pass .T."
             )
     return Call(problem, views, out_shape)
+
+
+def _take_packed(
+    given: dict[str, Description], options: Options, packing: Packing
+) -> dict[str, tuple[Description, str]]:
+    """Takes out the tensors of repacked weights, each with its axes, and leaves `b` the shape that it stands for."""
+    for name, default in (("a_dtype", None), ("b_dtype", None), ("b_zero_point", 8), ("group_size", None)):
+        require_choice(f"With a PackedWeights, {name}", getattr(options, name), (default,))
+    if (dtype := dtype_of(given["a"])) not in (wanted := (packing.dtype,) if packing.dtype else HALVES):
+        way_out = f" Pass dtype={dtype!r} to repack." * (dtype in HALVES)
+        raise InvalidArgumentError(f"a is {dtype}, but these weights take {' or '.join(wanted)}.{way_out}")
+    packed = {}
+    for name in [each for each in given if each == "k_order" or each.partition("_")[0] in ("b", "b2")]:
+        is_vector = len(given[name].shape) < len(packing.shape)
+        packed[name] = given.pop(name), "k" if name == "k_order" else "n" if is_vector else "nk"
+    given |= {name: packed[name][0]._replace(shape=packing.shape) for name in packed.keys() & {"b", "b2"}}
+    return packed
 
 
 def depth_of(tensor: Description, axis: int, packed_dtype: str | None) -> int | None:
@@ -139,7 +163,7 @@ def _problem(views: Views, grouping: str | None, fields: dict[str, Any]) -> Gemm
     layouts: dict[str, Any] = {}
     for name, own in (("a", "m"), ("b", "n")):
         must_be_k_major = formats()[fields["dtype" if name == "a" else "b_dtype"]].is_packed
-        must_be_k_major |= (name, grouping) == ("a", "contiguous")
+        must_be_k_major |= name == "a" and (grouping == "contiguous" or fields.get("reordered_k", False))
         is_k_major = must_be_k_major or views.is_contiguous(name, "k") or not views.is_contiguous(name, own)
         has_batch = (name == "b" or grouping == "masked") if grouping else views.varies(name, "b")
         layouts[f"{name}_layout"] = "b" * has_batch + (f"{own}k" if is_k_major else f"k{own}")

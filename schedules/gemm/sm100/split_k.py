@@ -12,7 +12,7 @@ from ...core.arguments import Arguments
 from ...core.checks import require_plain_fields
 from ..cost import Effort, Model
 from ..problem import Gemm
-from ..split_k import SplitKTemplate
+from ..split_k import SplitKTemplate, split_effort
 from ..stages import Stages, default_depth
 from ..tile_schedulers import WorkTile
 from .tcgen05 import FIRST_GATHERER, LOAD_WARP, MMA_WARP, MainloopShape, Tcgen05Mma
@@ -113,7 +113,7 @@ class BlackwellSplitKTemplate(SplitKTemplate[BlackwellSplitConfig]):
         resident = min(
             model.chip.shared_bytes // _shared_bytes(shape), COLUMNS // (shape.sum_columns + shape.scale_columns)
         )
-        return self.split_effort(model, config, resident, functools.partial(shape.step_cycles, model))
+        return split_effort(model, config, resident, functools.partial(shape.step_cycles, model))
 
 
 def _shape(problem: Gemm, config: BlackwellSplitConfig) -> MainloopShape:

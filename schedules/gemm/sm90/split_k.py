@@ -14,7 +14,7 @@ from ...core.arguments import Arguments
 from ...core.checks import require_plain_fields
 from ..cost import Effort, Model
 from ..problem import Gemm
-from ..split_k import SplitKTemplate
+from ..split_k import SplitKTemplate, split_effort
 from ..stages import BARRIER_BYTES, Stages, default_depth, objections_to_loads, stage_bytes
 from ..tile_schedulers import WorkTile
 from .promotion import promoted_mainloop
@@ -124,7 +124,7 @@ class HopperSplitKTemplate(SplitKTemplate[SplitConfig]):
             units = wgmma_cycles(model, rows * config.consumers, columns, depth, config.consumers * together)
             return model.step_cycles(units, stage, config.stages - 1, together)
 
-        return self.split_effort(model, config, _resident_ctas(problem, config, model.chip), step)
+        return split_effort(model, config, _resident_ctas(problem, config, model.chip), step)
 
 
 def _consumer_shape(config: SplitConfig) -> tuple[int, int]:

@@ -1,0 +1,78 @@
+"""The stored layout of repacked weights: each thread finds the registers of its MMA's A operand side by side.
+
+Files hold this layout, so it never changes. docs/quantized.md describes it.
+"""
+
+import numpy as np
+
+from ...nvgpu.statements import ceil_div
+from ..core.operand import Array
+
+BLOCK_ROWS, BLOCK_DEPTH = 16, 64  # of N and of K
+STEP_DEPTH = 16  # of K, in one MMA
+
+
+def pairs_of(codes: Array) -> Array:
+    """From [..., N, K] to [..., N / 16, K / 64, lane, pair, 2], padded with zeros. An MMA takes four pairs."""
+    *outer, rows, depth = (padded := _padded(codes, BLOCK_ROWS, BLOCK_DEPTH)).shape
+    # A row is (half, lane / 4), and a column is (step, half, lane % 4, element).
+    split = padded.reshape(-1, 2, 8, depth // BLOCK_DEPTH, 4, 2, 4, 2).transpose(0, 3, 2, 6, 4, 5, 1, 7)
+    return split.reshape(*outer, rows // BLOCK_ROWS, depth // BLOCK_DEPTH, 32, 16, 2)
+
+
+def codes_of(pairs: Array) -> Array:
+    """The inverse of `pairs_of`, with the padding."""
+    *outer, down, across = pairs.shape[:-3]
+    split = pairs.reshape(-1, across, 8, 4, 4, 2, 2, 2).transpose(0, 6, 2, 1, 4, 5, 3, 7)
+    return split.reshape(*outer, down * BLOCK_ROWS, across * BLOCK_DEPTH)
+
+
+def words_of(halves: Array) -> Array:
+    """From the uint16 of [..., K / 64, lane, word, 2] to int32 rows, in which the lanes take turns every four words."""
+    *outer, across, _, count, _ = halves.shape
+    words = np.ascontiguousarray(halves).view(np.int32).reshape(-1, 32, count // 4, 4)
+    return np.ascontiguousarray(words.swapaxes(1, 2)).reshape(*outer, across * 32 * count)
+
+
+def halves_of(words: Array, count: int) -> Array:
+    """The inverse of `words_of`, where a lane has `count` words in each block."""
+    by_lane = np.ascontiguousarray(words.reshape(-1, count // 4, 32, 4).swapaxes(1, 2))
+    return by_lane.view(np.uint16).reshape(*words.shape[:-1], words.shape[-1] // (32 * count), 32, count, 2)
+
+
+def scale_span(group: int) -> int:
+    """How much of K a block of scales covers."""
+    return max(group, BLOCK_DEPTH)
+
+
+def pack_groups(parts: list[Array], group: int) -> Array:
+    """Scales, and then any zero points, of [..., N, K / group] each, as the int32 rows of their blocks."""
+    count, blocks = scale_span(group) // group, []
+    for part in parts:
+        *outer, rows, groups = (padded := _padded(part, BLOCK_ROWS, count)).shape
+        ordered = padded.reshape(-1, 2, 8, groups // count, count).transpose(0, 3, 2, 4, 1)
+        shape = (*outer, rows // BLOCK_ROWS, groups // count, BLOCK_ROWS * count)
+        blocks.append(np.ascontiguousarray(ordered).reshape(shape).view(np.int32))
+    joined = np.concatenate(blocks, axis=-1)
+    return joined.reshape(*joined.shape[:-2], joined.shape[-2] * joined.shape[-1])
+
+
+def unpack_groups(words: Array, dtypes: list[str], group: int) -> list[Array]:
+    """The inverse of `pack_groups`, with the padding."""
+    count, (*outer, down, length) = scale_span(group) // group, words.shape
+    ends = np.cumsum([BLOCK_ROWS * count * np.dtype(dtype).itemsize // 4 for dtype in dtypes])
+    across, parts = length // ends[-1], []
+    for dtype, part in zip(dtypes, np.split(words.reshape(-1, across, ends[-1]), ends[:-1], axis=-1), strict=True):
+        ordered = np.ascontiguousarray(part).view(dtype).reshape(-1, across, 8, count, 2)
+        parts.append(ordered.transpose(0, 4, 2, 1, 3).reshape(*outer, down * BLOCK_ROWS, across * count))
+    return parts
+
+
+def _padded(array: Array, rows: int, columns: int) -> Array:
+    *outer, height, width = array.shape
+    shape = (*outer, ceil_div(height, rows) * rows, ceil_div(width, columns) * columns)
+    if shape == array.shape:
+        return array
+    padded = np.zeros(shape, array.dtype)
+    padded[..., :height, :width] = array
+    return padded

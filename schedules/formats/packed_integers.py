@@ -1,0 +1,92 @@
+"""Repacked 4- and 8-bit integers. A code is written into the mantissa of a float, so it needs no conversion."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...nvgpu.statements import Expr, cast, nvvm
+from ..core.operand import Array
+from .packed import (
+    AND_THEN_OR,
+    BOTH_HALVES,
+    GROUPS,
+    Factors,
+    PackedFormat,
+    by_row,
+    byte_pair,
+    fma,
+    pair_constant,
+    shifted,
+)
+
+# A float16 of 1024 counts in ones from bit 0 on, and one of 64 from bit 4 on.
+_FLOAT16_BIASES = {0: 0x6400, 4: 0x5400}
+# bfloat16 has too short a mantissa for that, but its 256 least values count in steps of 2 ** -133.
+_LARGEST_POWER, _STEP = 2.0**127, 2.0**-6
+
+
+@dataclass(frozen=True)
+class PackedIntegers(PackedFormat):
+    """Without zero points, a code is its value plus 8, or plus 128."""
+
+    name: str
+    bits: int
+    has_zero_points: bool
+    block_scales = tuple(f"1x{size}" for size in GROUPS)
+    decode_instructions = 13
+
+    @property
+    def needs_groups(self) -> bool:  # type: ignore[override]
+        return self.has_zero_points
+
+    @property
+    def middle(self) -> int:
+        return 1 << self.bits - 1
+
+    def group_dtypes(self, dtype: str) -> list[str]:
+        return [dtype, *["uint8"] * self.has_zero_points]
+
+    def scaled(self, codes: Array, groups: list[Array]) -> Array:
+        centred = codes.astype(np.float64) - (groups[1] if self.has_zero_points else self.middle)
+        return centred * groups[0].astype(np.float64) if groups else centred
+
+    def random_groups(
+        self, generator: np.random.Generator, shape: Sequence[int], dtype: str, exact: bool
+    ) -> list[Array]:
+        scales = 2.0 ** generator.integers(-1, 2, shape) if exact else generator.uniform(0.5, 1.5, shape)
+        zeros = generator.integers(0, 1 << self.bits, shape, np.uint8)
+        return [(scales * 8 / self.middle).astype(dtype), *[zeros] * self.has_zero_points]
+
+    def factors(self, groups: Sequence[Sequence[Expr]], index: int, dtype: str) -> Factors:
+        """The zero point, negated and in the units of its row's field, and the scale in those units."""
+        at = self._position(1)
+        zeros = byte_pair(groups[1], index) if self.has_zero_points else cast(self.middle * BOTH_HALVES, "uint32")
+        zeros = nvvm.prmt(zeros, shifted(zeros, at), 0x7610) if at else zeros
+        if dtype == "float16":
+            negated = zeros | cast(_FLOAT16_BIASES[0] | _FLOAT16_BIASES[at] << 16 | 0x8000 * BOTH_HALVES, "uint32")
+            return by_row(negated, *(each[index] for each in groups[:1]))
+        units = pair_constant(dtype, 1 / _STEP, 1 / _STEP / 2**at)
+        negated = fma(zeros, pair_constant(dtype, -_LARGEST_POWER), dtype=dtype)
+        return by_row(negated, fma(groups[0][index], units, dtype=dtype) if groups else units)
+
+    def decode(self, word: Expr, field: int, factors: Sequence[Expr], dtype: str) -> Expr:
+        at, (zero, *scale) = self._position(field), factors
+        word, mask = shifted(word, at - field * self.bits), ((1 << self.bits) - 1 << at) * BOTH_HALVES
+        if dtype == "float16":
+            biased = nvvm.lop3(word, mask, _FLOAT16_BIASES[at] * BOTH_HALVES, table=AND_THEN_OR)
+            centred = nvvm.add(cast(biased, "uint32"), zero, dtype=dtype)
+        else:
+            centred = fma(word & cast(mask, "uint32"), pair_constant(dtype, _LARGEST_POWER), zero, dtype=dtype)
+        return fma(centred, scale[0], dtype=dtype) if scale else centred
+
+    def _position(self, field: int) -> int:
+        """Where a code lies in its byte, and stays."""
+        return field * self.bits % 8
+
+
+PACKED_INTEGERS = tuple(
+    PackedIntegers(f"packed_{'u' * has_zero_points}int{bits}", bits, has_zero_points)
+    for bits in (4, 8)
+    for has_zero_points in (False, True)
+)

@@ -1,0 +1,125 @@
+"""`PackedWeights`: the tensors of a repacked layer, and what they mean."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ...errors import InvalidArgumentError
+from ...schedules import Gemm
+from ...schedules.core.checks import dtype_name, require_choice
+from ...schedules.core.operand import Array, Operand
+from ...schedules.core.registry import formats
+from ...schedules.elementwise.precision import HALVES
+from ...schedules.formats.packed import PackedFormat
+from ...schedules.gemm.packed.stages import format_of
+from .arrays import to_numpy
+
+TENSORS = ("codes", "scales", "row_scales", "k_order")
+
+
+class Packing(NamedTuple):
+    """All that a call needs to know besides the tensors."""
+
+    format: str
+    shape: tuple[int, ...]
+    group_size: int | None
+    dtype: str | None
+    reordered_k: bool
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Those of a `Gemm`."""
+        b_scale = f"1x{self.group_size}" if self.group_size else "row"
+        return {"b_dtype": self.format, "b_scale": b_scale, "reordered_k": self.reordered_k}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PackedWeights:
+    """The `b` of a `matmul`, as `repack` gives it. docs/quantized.md describes each field, and the stored layout."""
+
+    format: str
+    shape: tuple[int, ...]  # [K, N], or [G, K, N]
+    group_size: int | None = None
+    dtype: str | None = None  # the only type of `a` that the scales suit, if they do not suit both
+    codes: Any = field(repr=False)
+    scales: Any = field(default=None, repr=False)
+    row_scales: Any = field(default=None, repr=False)
+    k_order: Any = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(self.shape))
+        known = [name for name, each in formats().items() if isinstance(each, PackedFormat)]
+        require_choice("format", self.format, known)
+        if len(self.shape) not in (2, 3):
+            raise InvalidArgumentError(f"shape is {self.shape}, but it must be [K, N] or [G, K, N].")
+        problem = self._problem(self.dtype or HALVES[0])
+        has_halves = self.group_size and problem.dtype in format_of(problem).group_dtypes(problem.dtype)
+        require_choice(f"With {self.format}, dtype", self.dtype, HALVES if has_halves else (None,))
+        for name, operand in zip(TENSORS, _operands(problem), strict=True):
+            tensor = getattr(self, name)
+            given = None if tensor is None else f"{tuple(tensor.shape)} of {dtype_name(tensor.dtype)}"
+            if given != (wanted := operand and f"{operand.shape(problem.extents)} of {operand.dtype}"):
+                raise InvalidArgumentError(f"{name} is {given}, but in {self} it must be {wanted}.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    def map(self, function: Callable[[Any], Any]) -> Self:
+        """The same weights with `function` applied to each tensor: to move them to a GPU, or to another library."""
+        tensors = {name: getattr(self, name) for name in TENSORS}
+        return replace(self, **{name: function(each) for name, each in tensors.items() if each is not None})
+
+    def dequantize(self, dtype: Any = None) -> Array:
+        """The float32 NumPy array of `shape` that a kernel multiplies by, beside an `a` of that type."""
+        require_choice("dtype", dtype := dtype_name(dtype) or self.dtype or "bfloat16", self._packing_dtypes)
+        own, (k, n) = self.map(functools.partial(to_numpy, "A tensor")), self.shape[-2:]
+        values = format_of(self._problem(dtype)).weights(own.codes, own.scales, self.group_size, dtype)
+        values = values[..., :n, :k].astype(np.float32) * (1 if own.row_scales is None else own.row_scales[..., None])
+        if own.k_order is not None:
+            values = np.take_along_axis(values, np.argsort(own.k_order)[..., None, :], -1)
+        return np.asarray(values).swapaxes(-1, -2)
+
+    @property
+    def _packing_dtypes(self) -> tuple[str, ...]:
+        return (self.dtype,) if self.dtype else HALVES
+
+    @functools.cached_property
+    def _packing(self) -> Packing:
+        return Packing(self.format, self.shape, self.group_size, self.dtype, self.k_order is not None)
+
+    @functools.cached_property
+    def _order_digest(self) -> bytes:
+        return hashlib.sha256(to_numpy("k_order", self.k_order).tobytes()).digest()
+
+    def _problem(self, dtype: str) -> Gemm:
+        *groups, k, n = self.shape
+        layouts = {"batch": groups[0], "a_layout": "bmk", "b_layout": "bnk"} if groups else {"b_layout": "nk"}
+        return Gemm(m=1, n=n, k=k, dtype=dtype, **layouts, **self._packing.keywords)
+
+
+def _operands(problem: Gemm) -> tuple[Operand | None, ...]:
+    """One for each of `TENSORS`."""
+    return problem.b, problem.b.block_scale, problem.b.outer_scale, problem.k_order if problem.reordered_k else None
+
+
+def unpacked_call(tensors: dict[str, Any]) -> Packing:
+    """Puts the tensors of a call's `b` and `b2` in their place, under the names of a `Gemm`'s operands."""
+    b, b2 = tensors["b"], tensors["b2"]
+    if not isinstance(b, PackedWeights) or not isinstance(b2, PackedWeights | None):
+        raise InvalidArgumentError("Only one of b and b2 is a PackedWeights, but a gated pair must be of one kind.")
+    if b2 and b2._packing != b._packing:
+        raise InvalidArgumentError(f"b is {b._packing} and b2 is {b2._packing}, but they must agree.")
+    if b2 and b2.k_order is not b.k_order and b2._order_digest != b._order_digest:
+        raise InvalidArgumentError("b and b2 have different k_order, so they cannot share an a. Make two calls.")
+    if extra := [name for name, each in tensors.items() if each is not None and "scale" in name and name != "a_scale"]:
+        raise InvalidArgumentError(f"{extra[0]} is given, but a PackedWeights brings its own scales.")
+    for name, each in {"b": b, "b2": b2}.items():
+        if each:
+            scales = (each.scales, each.row_scales) if each.group_size else (each.row_scales, None)
+            tensors[name], (tensors[f"{name}_scale"], tensors[f"{name}_row_scale"]) = each.codes, scales
+    tensors["k_order"] = b.k_order
+    return b._packing
