@@ -52,7 +52,7 @@ def test_repacking_takes_every_k_of_a_call(chip):
     kernel = tirx_cuda.compile(problem, target(chip))
     assert type(kernel.variants[0].config) is type(REPACK[chip])
     for k in (0, 1, 67):
-        assert len(assert_exact(problem, kernel=kernel, k=k)) == 2
+        assert len(assert_exact(problem, kernel=kernel, k=k)) == 3
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Hashable
+import operator
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -28,6 +29,11 @@ from .compiling import cached_kernel, checked_plan
 from .tensors import Description, as_array, empty_like, fields_of
 
 _log = logging.getLogger("tirx_cuda")
+_TENSORS = (
+    *("a", "b", "bias", "out", "b2", "bias2", "residual", "group_sizes"),
+    *("a_scale", "b_scale", "b2_scale", "a_tensor_scale", "b_tensor_scale", "b2_tensor_scale"),
+)
+_OUT = _TENSORS.index("out")
 
 
 def matmul(
@@ -63,37 +69,49 @@ def matmul(
     With `b2` it is `activation(a @ b + bias) * (a @ b2 + bias2) + residual`. `simulate` names a target, and runs
     its kernel on NumPy arrays. `warm_up` also compiles the kernels for every other M. docs/matmul.md has the rest.
     """
-    tensors = {
-        "a": a,
-        "b": b,
-        "b2": b2,
-        "a_scale": a_scale,
-        "b_scale": b_scale,
-        "b2_scale": b2_scale,
-        "a_tensor_scale": a_tensor_scale,
-        "b_tensor_scale": b_tensor_scale,
-        "b2_tensor_scale": b2_tensor_scale,
-        "group_sizes": group_sizes,
-        "bias": bias,
-        "bias2": bias2,
-        "residual": residual,
-        "out": out,
-    }
-    given = [(name, fields_of(name, each)) for name, each in tensors.items() if each is not None or name in ("a", "b")]
     options = activation, out_dtype, a_dtype, b_dtype, b_zero_point, group_size, tf32, fast_accumulate
+    tensors = [a, b, bias, out]
+    has_no_scale = a_scale is b_scale is b2_scale is a_tensor_scale is b_tensor_scale is b2_tensor_scale is None
+    if not (has_no_scale and b2 is bias2 is residual is group_sizes is None):
+        tensors += b2, bias2, residual, group_sizes
+        tensors += a_scale, b_scale, b2_scale, a_tensor_scale, b_tensor_scale, b2_tensor_scale
+    return multiply(tensors, options, config, simulate, warm_up)
+
+
+def multiply(
+    tensors: list[Any],
+    options: tuple[Any, ...],
+    config: Config | None = None,
+    simulate: Any = None,
+    warm_up: bool = False,
+    is_b_transposed: bool = False,
+) -> Any:
+    """`matmul` by position: the first few of `_TENSORS`, and all `Options`. Each warm call pays for all of this."""
+    a, b, bias, out, *rest = tensors
+    given: tuple[tuple[Any, ...] | None, ...] = (
+        fields_of("a", a),
+        fields_of("b", b),
+        None if bias is None else fields_of("bias", bias),
+        None if out is None else fields_of("out", out),
+    )
+    if rest:
+        named = zip(_TENSORS[len(given) :], rest, strict=True)
+        given += tuple([None if each is None else fields_of(name, each) for name, each in named])
     simulated = None if simulate is None else targets.chip_of(targets.resolve(simulate))
     try:
-        prepared = _prepare(tuple(given), options, config, simulated, bool(warm_up), planning.generation())
+        prepared = _prepare(given, options, config, simulated, warm_up, is_b_transposed, planning.generation())
     except TypeError:
-        _require_plain(Options(*options)._asdict() | {"config": config})
+        _require_plain(Options(*options)._asdict() | {"config": config, "warm_up": warm_up})
         raise
+    pick, kernel, numbers, out_shape, out_dtype = prepared
     if out is None:
-        out = tensors["out"] = empty_like(a, prepared.out_shape, prepared.out_dtype)
+        out = tensors[_OUT] = empty_like(a, out_shape, out_dtype)
     else:
         note_write(out)
-    operands = [tensors[name] if simulated is None else as_array(tensors[name]) for name in prepared.names]
-    if kernel := prepared.kernel:
-        (kernel if simulated is None else kernel.simulate)(*operands, *prepared.numbers)
+    if kernel is not None and simulated is None:
+        kernel(*pick(tensors) + numbers)
+    elif kernel is not None:
+        kernel.simulate(*map(as_array, pick(tensors)), *numbers)
     return out
 
 
@@ -109,7 +127,7 @@ def _require_plain(options: dict[str, Any]) -> None:
 
 
 class _Prepared(NamedTuple):
-    names: tuple[str, ...]
+    pick: Callable[[list[Any]], tuple[Any, ...]]  # the kernel's tensors, from the call's
     kernel: Kernel | None  # None if there is nothing to do
     numbers: tuple[int, ...]
     out_shape: tuple[int, ...]
@@ -118,18 +136,21 @@ class _Prepared(NamedTuple):
 
 @remembered
 def _prepare(
-    given: tuple[tuple[str, tuple[Any, ...]], ...],
+    given: tuple[tuple[Any, ...] | None, ...],
     options: tuple[Any, ...],
     config: Config | None,
     simulated: Chip | None,
     warm_up: bool,
+    is_b_transposed: bool,
     _generation: int,
 ) -> _Prepared:
-    tensors = {name: Description.of(fields) for name, fields in given}
+    tensors = {name: Description.of(fields) for name, fields in zip(_TENSORS, given, strict=False) if fields}
+    if is_b_transposed:  # the kernel takes only its address
+        tensors["b"] = tensors["b"]._replace(shape=tensors["b"].shape[::-1], strides=tensors["b"].strides[::-1])
     problem, views, out_shape = pose(tensors, Options(*options))
     chip = simulated or _chip_of(tensors)
     if problem.is_empty or 0 in out_shape:
-        return _Prepared((), None, (), out_shape, problem.out_dtype)
+        return _Prepared(tuple, None, (), out_shape, problem.out_dtype)
     # The kernel is for any M and batch, so that calls which get the same config share it.
     general = replace(problem, m=None, batch=None)
     if general.ragged_operands():
@@ -147,12 +168,13 @@ def _prepare(
     with ThreadPoolExecutor() as pool:  # the toolchain's part of each runs outside Python's lock
         build = functools.partial(_kernel, general, chip=chip, ranks=ranks, loop_count=len(views.loops))
         kernel, *_ = (pool.map if others else map)(build, plans)
-    _log.info("matmul %s runs %s", problem, kernel.variants[0])
+    _log.info("matmul %s runs %s", problem, kernel.variants)
     sizes = [views.axes[axis].extent for axis, extent in general.extents.items() if extent is None]
     strides = [views.axes[axis].stride(each.name) for each in problem.operands for axis in _free_axes(each)]
     names = tuple(each.name for each in problem.operands)
     loops = [number for loop in views.loops for number in (loop.extent, *map(loop.stride, names))]
-    return _Prepared(names, kernel, (*sizes, *strides, *loops), out_shape, problem.out_dtype)
+    pick = operator.itemgetter(*map(_TENSORS.index, names))
+    return _Prepared(pick, kernel, (*sizes, *strides, *loops), out_shape, problem.out_dtype)
 
 
 def _has_varying_rows(problem: Gemm, general: Gemm, chip: Chip) -> bool:

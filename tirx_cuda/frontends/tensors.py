@@ -56,8 +56,10 @@ def fields_of(name: str, tensor: Any) -> tuple[Any, ...]:
 
 def empty_like(tensor: Any, shape: tuple[int, ...], dtype: str) -> Any:
     """A contiguous tensor of the same library, on the same device."""
-    if is_from("torch", "Tensor", tensor):
-        return tensor.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+    if (torch := sys.modules.get("torch")) and isinstance(tensor, torch.Tensor):
+        if shape and tensor.dtype is getattr(torch, dtype):  # PyTorch parses these arguments in half the time
+            return tensor.new_empty(*shape)
+        return tensor.new_empty(shape, dtype=getattr(torch, dtype))
     if isinstance(tensor, np.ndarray):
         return np.empty(shape, dtype)
     if isinstance(tensor, tvm_ffi.Tensor):

@@ -8,7 +8,9 @@ from torch.fx import Proxy
 
 from ..errors import InvalidArgumentError
 from . import gradients
-from .operators import needs_no_dispatcher, run_directly
+from .operators import needs_no_dispatcher, run_directly, run_linear_directly
+
+_is_any_autocast = torch._C._is_any_autocast_enabled
 
 
 def _autocast(tensor: Any) -> Any:
@@ -90,6 +92,9 @@ def matmul(
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
     """`torch.nn.functional.linear`. `options` go to `matmul`."""
+    is_plain = not options or (len(options) == 1 and "tf32" in options)
+    if is_plain and needs_no_dispatcher(x, weight, bias) and weight.ndim == 2 and not _is_any_autocast():
+        return run_linear_directly(x, weight, bias, options.get("tf32", False))
     if (node := _traced(linear, x, weight, bias, **options)) is not None:
         return node
     weight = _autocast(weight) if _is_autocast(x) else weight  # before it becomes a view, which no cache knows

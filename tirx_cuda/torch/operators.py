@@ -11,7 +11,7 @@ import torch
 from ..backend import targets
 from ..errors import InvalidArgumentError
 from ..frontends.calls import depth_of
-from ..frontends.matmul import matmul
+from ..frontends.matmul import matmul, multiply
 from . import gradients
 
 _EPILOGUE = "Tensor? bias, Tensor? b2, Tensor? bias2, Tensor? residual, str? activation, ScalarType? out_dtype"
@@ -73,6 +73,12 @@ def _is_watched() -> bool:
 
 def run_directly(a: Any, b: Any, **options: Any) -> Any:
     return matmul(a, b, simulate=_simulated.get(), **options)
+
+
+def run_linear_directly(x: Any, weight: Any, bias: Any, tf32: bool) -> Any:
+    """With no view of the weight, which takes PyTorch a microsecond to make."""
+    options = None, None, None, None, 8, None, tf32 and x.dtype is torch.float32, False
+    return multiply([x, weight, bias, None], options, None, _simulated.get(), False, True)
 
 
 def _run(names: tuple[str, ...], *values: Any) -> Any:

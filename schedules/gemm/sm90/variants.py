@@ -57,3 +57,4 @@ class HopperStreamKTemplate(HopperTemplate):
 
 class HopperRepackTemplate(Repacking[HopperConfig], HopperTemplate):
     config_type = HopperRepackConfig
+    needs_k_major = True
