@@ -22,10 +22,14 @@ _SQRT_HALF = math.sqrt(0.5)
 
 def emit_value(value: Expr) -> Expr:
     """It writes a statement for each part that is used more than once."""
-    return _as_tree(transform(transform(as_written(value), _gelu), _quicker))
+    return as_tree(quickened(value))
 
 
-def _as_tree(value: Expr) -> Expr:
+def quickened(value: Expr) -> Expr:
+    return transform(transform(as_written(value), _gelu), _quicker)
+
+
+def as_tree(value: Expr) -> Expr:
     """A statement must hold no graph: TVM would walk every path through it."""
     return name_shared(value, lambda part: variable(part, "shared_value"))
 
@@ -50,7 +54,7 @@ def _gelu_factor(total: Expr) -> Expr:
     """`c + c * erf(u)` is `c * erfc(-u)`, which takes half the instructions of erf."""
     if not (found := _erf_plus_one(total)):
         return total
-    argument = _as_tree(found[1])
+    argument = as_tree(found[1])
     size = variable(nvvm.fmin(T.fabs(argument), T.float32(_ERFC_IS_ZERO), propagate_nan=True), "size")
     tail = nvvm.ex2_approx(_polynomial(_ERFC, size) * size, ftz=True)
     return T.Select(argument < 0.0, tail, 2.0 - tail) * found[0]
@@ -63,10 +67,10 @@ def _gelu(product: Expr) -> Expr:
         found = _erf_plus_one(total)
         slope, inner = _factors(found[1]) if found else (0, [])
         if found and len(inner) == 1 and inner[0].same_as(x) and math.isclose(slope, _SQRT_HALF, rel_tol=1e-7):
-            size = nvvm.fmin(T.fabs(x), T.float32(_ERFC_IS_ZERO / _SQRT_HALF))
-            terms = [-1.0, *(each * _SQRT_HALF ** (power + 1) for power, each in enumerate(_ERFC))]
-            tail = nvvm.ex2_approx(_polynomial(terms, size), ftz=True)
-            return (nvvm.fmax(x, T.float32(0), propagate_nan=True) - size * tail) * (2 * scale * found[0])
+            below = nvvm.fmax(nvvm.neg(T.fabs(x)), T.float32(-_ERFC_IS_ZERO / _SQRT_HALF))
+            terms = [-1.0, *(each * (-_SQRT_HALF) ** (power + 1) for power, each in enumerate(_ERFC))]
+            tail = nvvm.ex2_approx(_polynomial(terms, below), ftz=True)
+            return (nvvm.fmax(x, T.float32(0), propagate_nan=True) + below * tail) * (2 * scale * found[0])
     return product
 
 

@@ -8,6 +8,7 @@ from ...nvgpu.statements import Expr, all_of, assign, cast, nvvm, registers, unr
 from ..core.arguments import Arguments
 from ..core.operand import Operand
 from ..elementwise.fast_math import emit_value
+from ..elementwise.pairs import emit_pair
 from .problem import Gemm
 from .tile_schedulers import WorkTile
 
@@ -53,7 +54,8 @@ class FusedEpilogue:
         loaded = {
             name: values for axes in ("m", "n", "mn") for name, values in self._load(axes, row, column, count).items()
         }
-        return [self._value([each[at] for each in sums], loaded, row, column, at) for at in range(count)]
+        values = (self._value([each[at] for each in sums], loaded, row, column, at) for at in range(count))
+        return [emit_value(value) for value in values]
 
     def fragment(self, sums: Sequence[Fragment]) -> Fragment:
         """All outputs are computed before any is stored, so that the loads overlap each other."""
@@ -74,9 +76,12 @@ class FusedEpilogue:
                     | by_column
                     | (self._unpacked(group * len(halves) + index) or self._load("mn", row, column, 2))
                 )
-                for at in range(2):
-                    products = [each[block, group, half, at] for each in sums]
-                    assign(outputs[block, group, half, at], self._value(products, loaded, row, column, at))
+                pair = [
+                    self._value([each[block, group, half, at] for each in sums], loaded, row, column, at)
+                    for at in range(2)
+                ]
+                for at, value in enumerate(self._emit_pair(pair)):
+                    assign(outputs[block, group, half, at], value)
                 nvvm.pin([outputs[block, group, half, at] for at in range(2)])
         return outputs
 
@@ -121,5 +126,14 @@ class FusedEpilogue:
         if problem.epilogue is None:
             return sums[0]
         inputs = [values[operand.name] for operand in problem.epilogue_inputs]
-        value = problem.epilogue(sums, inputs, (work.batch, work.row + row, work.column + column + at))
-        return emit_value(value)
+        return problem.epilogue(sums, inputs, (work.batch, work.row + row, work.column + column + at))
+
+    def _emit_pair(self, values: list[Expr]) -> list[Expr]:
+        return [emit_value(value) for value in values]
+
+
+class PairedEpilogue(FusedEpilogue):
+    """Blackwell's, which adds and multiplies two columns in one instruction."""
+
+    def _emit_pair(self, values: list[Expr]) -> list[Expr]:
+        return emit_pair(values)

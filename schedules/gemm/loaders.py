@@ -29,14 +29,25 @@ class Loader(ABC):
 class MatrixLoader(Loader):
     """That of A or of a B."""
 
-    def __init__(self, cta: Cta, matrix: Matrix, stages: int, extent: int, depth: int, *, k_major: bool) -> None:
-        self.cta, self.matrix, self._k_major = cta, matrix, k_major
-        shape = (extent, depth // matrix.block("k")) if k_major else (depth, extent)
-        self.tiles = Tiles(cta, stages, shape, matrix.dtype)
+    def __init__(
+        self, cta: Cta, matrix: Matrix, stages: int, extent: int, depth: int, *, k_major: bool,
+        part_of: tuple[Tiles, int] | None = None,
+    ) -> None:  # fmt: skip
+        """With `part_of`, it fills `extent` of those wider tiles, from that index of N on."""
+        self.cta, self.matrix, self._k_major, self._extent = cta, matrix, k_major, extent
+        self.tiles, self._first = part_of or (stage_tiles(cta, matrix, stages, extent, depth, k_major), 0)
+
+    def whole_tile(self, stage: Expr) -> Tile:
+        """As [M or N, K], with the parts that other loaders fill."""
+        return self.tiles[stage] if self._k_major else self.tiles[stage].T
 
     def tile(self, stage: Expr) -> Tile:
         """As [M or N, K]."""
-        return self.tiles[stage] if self._k_major else self.tiles[stage].T
+        whole = self.whole_tile(stage)
+        return whole if whole.shape[0] == self._extent else whole.rows(self._first, self._extent)
+
+    def stored_tile(self, stage: Expr) -> Tile:
+        return self.tile(stage) if self._k_major else self.tile(stage).T
 
 
 class TmaLoader(MatrixLoader):
@@ -54,11 +65,12 @@ class TmaLoader(MatrixLoader):
         sharers: int = 1,
         pair: bool = False,
         is_read_once: bool = False,
+        part_of: tuple[Tiles, int] | None = None,
     ) -> None:
         """Each of `sharers` CTAs loads a part of the tile, and multicasts it. In a `pair`, each has a B of its own."""
-        super().__init__(cta, matrix.as_loaded, stages, extent, depth, k_major=matrix.is_k_major)
+        super().__init__(cta, matrix.as_loaded, stages, extent, depth, k_major=matrix.is_k_major, part_of=part_of)
         self.counted_bytes = tile_bytes(matrix, extent, depth)  # a barrier counts no padding
-        lines, width = self.tiles[0].shape
+        lines, width = self.stored_tile(0).shape
         self._sharers, self._lines, self._pair, self._is_read_once = sharers, lines // sharers, pair, is_read_once
         self._own_columns = cta.rank * extent if pair else 0
         atom, box = atom_bytes(self.matrix.dtype, transposed=not matrix.is_k_major), (self._lines, width)
@@ -67,7 +79,7 @@ class TmaLoader(MatrixLoader):
     def load(self, stage: Expr, barrier: Expr, work: WorkTile, k: Expr) -> None:
         first = self.cta.rank * self._lines if self._sharers > 1 else 0
         self._map.load(
-            self.tiles[stage].rows(first, self._lines),
+            self.stored_tile(stage).rows(first, self._lines),
             self._origin(work, k, first),
             barrier,
             multicast=cast((1 << self._sharers) - 1, "uint16") if self._sharers > 1 else None,
@@ -77,7 +89,7 @@ class TmaLoader(MatrixLoader):
 
     def prefetch(self, work: WorkTile, k: Expr) -> None:
         """Into L2 only."""
-        self._map.prefetch(self.tiles[0], self._origin(work, k, 0))
+        self._map.prefetch(self.stored_tile(0), self._origin(work, k, 0))
 
     def _origin(self, work: WorkTile, k: Expr, first_line: Expr) -> list[Expr]:
         origin = self.matrix.coordinates(b=work.batch, m=work.row, n=work.column + self._own_columns, k=k)
@@ -100,6 +112,10 @@ class CpAsyncLoader(MatrixLoader):
         tile = self.tile(stage) if self.matrix.is_k_major else self.tile(stage).T
         window = replace(window, vector=1) if tile.transposed else window
         nvgpu.copy_async(window, tile, self.cta.thread, self.cta.threads)
+
+
+def stage_tiles(cta: Cta, matrix: Matrix, stages: int, extent: int, depth: int, k_major: bool) -> Tiles:
+    return Tiles(cta, stages, (extent, depth // matrix.block("k")) if k_major else (depth, extent), matrix.dtype)
 
 
 def tile_bytes(matrix: Matrix, extent: int, depth: int) -> int:

@@ -6,7 +6,7 @@ from ...nvgpu import Cta, Pipeline
 from ...nvgpu.barriers import PipelineProducer
 from ...nvgpu.statements import Expr, minimum, serial
 from ..core.arguments import Arguments
-from .loaders import Loader, TmaLoader, tile_bytes
+from .loaders import Loader, TmaLoader, stage_tiles, tile_bytes
 from .problem import Gemm
 from .tile_schedulers import WorkTile
 
@@ -30,14 +30,23 @@ class Stages:
         b_is_read_once: bool = False,
         pair: bool = False,
         helpers: int = 0,
+        joins_weights: bool = False,
     ) -> None:
-        """CTAs along M share B, and those along N share A. `consumers`, `pair` and `helpers` go to the `Pipeline`."""
+        """CTAs along M share B, and those along N share A. `consumers`, `pair` and `helpers` go to the `Pipeline`.
+
+        With `joins_weights`, the two Bs of a gated pair lie side by side in one tile.
+        """
         problem, self.cta, self.arguments, self.depth = arguments.problem, cta, arguments, depth
         self.a = loader(cta, arguments, problem.a, count, tile[0], depth, sharers=cluster[1], pair=pair)
+        self.joins_weights, b = joins_weights, problem.b
+        joined = stage_tiles(cta, b, count, 2 * tile[1], depth, b.is_k_major) if joins_weights else None
         self.weights = [
-            loader(cta, arguments, b, count, tile[1], depth, sharers=cluster[0], pair=pair, is_read_once=b_is_read_once)
-            for b in problem.weights
-        ]
+            loader(
+                cta, arguments, b, count, tile[1], depth, sharers=cluster[0], pair=pair, is_read_once=b_is_read_once,
+                part_of=(joined, index * tile[1]) if joined else None,
+            )
+            for index, b in enumerate(problem.weights)
+        ]  # fmt: skip
         self.loaders: list[Loader] = [*self.weights, self.a]  # more may be added, for what travels with each stage
         multicast = cluster != (1, 1)
         self.pipeline = Pipeline(cta, count, consumers=consumers, multicast=multicast, pair=pair, helpers=helpers)

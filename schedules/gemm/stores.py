@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from ... import nvgpu
-from ...nvgpu import Cta, Fragment, Tile
-from ...nvgpu.statements import Expr, assign, cast, if_else, nvvm, variable, when
+from ...nvgpu import Cta, Fragment, Tile, Window
+from ...nvgpu.sm80.realigning import copy_out_realigned
+from ...nvgpu.statements import Expr, all_of, assign, cast, if_else, nvvm, variable, when
 from ...nvgpu.tiles import tile_at
 from ..core.arguments import Arguments
 from .problem import Gemm
@@ -26,6 +27,15 @@ def _chunks(problem: Gemm, columns: int) -> Iterator[tuple[int, int]]:
 
 def _buffer_bytes(problem: Gemm, columns: int) -> int:
     return _ROWS * next(_chunks(problem, columns))[1] * problem.out.size
+
+
+def is_realigned(problem: Gemm) -> bool:
+    """Whether rows start so unevenly that shifting them in registers takes fewer instructions than narrow stores."""
+    return problem.vector(problem.out) * problem.out.size <= 4
+
+
+def _is_full(window: Window, tile: Tile) -> Expr:
+    return all_of(window.strides[1] == 1, window.columns >= tile.width)
 
 
 def staging_bytes(problem: Gemm, warps: int, columns: int, *, tma: bool) -> int:
@@ -87,7 +97,13 @@ class StagedStore:
             self._maps[tile.width].store(tile, origin)
 
     def _by_threads(self, tile: Tile, work: WorkTile) -> None:
-        nvgpu.copy_out(tile, work.window(self._arguments, self._arguments.problem.out), self._cta.lane, 32)
+        out, lane = self._arguments.problem.out, self._cta.lane
+        window = work.window(self._arguments, out)
+        if_else(
+            is_realigned(self._arguments.problem) and tile.width * out.size >= 64 and _is_full(window, tile),
+            lambda: copy_out_realigned(tile, window, lane),
+            lambda: nvgpu.copy_out(tile, window, lane, 32),
+        )
 
     def _tma_fits(self, work: WorkTile) -> Expr:
         """TMA stops at the tensor's edge, but not at a group's."""

@@ -1,5 +1,6 @@
 """What ptxas makes of the configs that the cost model picks."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -70,6 +71,33 @@ def test_a_bias_and_a_gelu_take_at_most_15_instructions_for_each_output():
         for each in (None, Epilogue.named(bias="bfloat16", activation="gelu"))
     )
     assert len(sass.instructions(fused.cubin)) - len(sass.instructions(plain.cubin)) <= 15 * 128
+
+
+def test_blackwell_computes_a_gelu_in_pairs():
+    plain, fused = (
+        tirx_cuda.compile(Gemm(m=4096, n=3072, k=768, epilogue=each), "tirx_cuda/b200", BlackwellConfig())
+        for each in (None, Epilogue.named(bias="bfloat16", activation="gelu"))
+    )
+    assert "FFMA2" in fused.sass and "FFMA " not in fused.sass
+    assert len(sass.instructions(fused.cubin)) - len(sass.instructions(plain.cubin)) <= 8 * 64
+
+
+def test_block_scales_come_from_shared_memory_in_a_loop_as_short_as_deepgemms():
+    problem = Gemm(m=4096, n=7168, k=2048, b_layout="nk", **KINDS["float8 blocks"])
+    loop = sass.innermost_loop(tirx_cuda.compile(problem, "tirx_cuda/h100", HopperConfig()).cubin, "QGMMA")
+    assert [sum(name in line for line in loop) for name in ("QGMMA", "LDG")] == [8, 0] and len(loop) <= 192
+
+
+@pytest.mark.parametrize("b_layout", ["nk", "kn"])
+def test_one_wgmma_takes_both_weights_of_a_gated_pair(b_layout):
+    problem = Gemm(m=2048, n=2048, k=512, b_layout=b_layout, **KINDS["SwiGLU"])
+    kernel = tirx_cuda.compile(problem, "tirx_cuda/h100", HopperConfig(tile_n=128))
+    assert set(re.findall(r"HGMMA\.(\w+)", kernel.sass)) == {"64x256x16"}
+
+
+def test_rows_of_an_odd_length_are_stored_16_bytes_at_a_time():
+    kernel = tirx_cuda.compile(Gemm(m=1024, n=50257, k=768, b_layout="nk"), "tirx_cuda/h100")
+    assert "STG.E.128" in kernel.sass
 
 
 def test_a_residual_and_row_scales_are_loaded_before_the_mainloop():

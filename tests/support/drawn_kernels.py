@@ -6,7 +6,17 @@ from support.gemms import assert_exact
 
 from tirx_cuda import Epilogue, Gemm
 from tirx_cuda.backend.targets import CHIPS
-from tirx_cuda.schedules import BlackwellConfig, BlackwellSplitConfig, HopperConfig, PortableConfig, SplitConfig
+from tirx_cuda.schedules import (
+    BlackwellConfig,
+    BlackwellRepackConfig,
+    BlackwellSplitConfig,
+    BlackwellStreamKConfig,
+    HopperConfig,
+    HopperRepackConfig,
+    HopperStreamKConfig,
+    PortableConfig,
+    SplitConfig,
+)
 from tirx_cuda.schedules.core.registry import why_not
 
 E4M3, E5M2, E2M1, E3M2 = "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "float6_e3m2fn"
@@ -109,6 +119,10 @@ def _blackwell_split(choose):
     return BlackwellSplitConfig(tile_m=tile_m, tile_n=tile_n, swap=swap, split_k=choose((1, 2, 3)), **common)
 
 
+def _as(kind, draw_config):
+    return lambda choose: kind(**vars(draw_config(choose)))
+
+
 # Consecutive seeds go through them all: a config's drawer, the chip, the types, and the most rows, columns and K.
 KINDS = [
     *((_hopper, "h100", types, (330, 300, 400)) for types in (*DENSE, *HOPPER_FLOAT8)),
@@ -116,6 +130,16 @@ KINDS = [
     *((_portable, "rtx5090" if each["dtype"] == E4M3 else "a100", each, (100, 100, 130)) for each in DENSE),
     *((_blackwell, "b200", types, (400, 400, 640)) for types in (*DENSE[::2], DENSE[3], *BLOCK_SCALED)),
     *((_blackwell_split, "b200", types, (140, 300, 640)) for types in (*DENSE[1::2], *BLOCK_SCALED[::2])),
+    *(
+        (_as(HopperStreamKConfig, _hopper), "h100", each, (330, 200, 1200))
+        for each in (*DENSE[::4], *HOPPER_FLOAT8[1:])
+    ),
+    *(
+        (_as(BlackwellStreamKConfig, _blackwell), "b200", each, (400, 200, 1200))
+        for each in (DENSE[1], BLOCK_SCALED[2])
+    ),
+    *((_as(HopperRepackConfig, _hopper), "h100", each, (200, 200, 300)) for each in (*DENSE[::2], HOPPER_FLOAT8[1])),
+    *((_as(BlackwellRepackConfig, _blackwell), "b200", each, (200, 200, 300)) for each in DENSE[1::2]),
 ]
 
 
@@ -169,5 +193,4 @@ def draw(seed):
 
 def check_kernel(seed):
     problem, config, chip, extents = draw(seed)
-    (variant,) = assert_exact(problem, config, chip=chip, seed=seed, **extents)
-    assert variant.config == config
+    assert {each.config for each in assert_exact(problem, config, chip=chip, seed=seed, **extents)} == {config}

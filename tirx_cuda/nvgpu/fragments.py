@@ -41,6 +41,7 @@ class Fragment(Piece):
     lane: Expr
     first_row: Expr
     block_stride: int
+    skipped: tuple[int, int] = (0, 0)  # the groups of each block that `values` has before and after these
 
     @property
     def groups(self) -> int:
@@ -65,7 +66,10 @@ class Fragment(Piece):
             checked_index(f"The fragment's {name}", index, extent, is_statement=is_written)
             for (name, extent), index in zip(extents.items(), at, strict=True)
         )
-        return self.values[(block * self.groups + group) * 4 + half * 2 + pair]
+        return self.values[self._first_of(block) + group * 4 + half * 2 + pair]
+
+    def _first_of(self, block: Expr) -> Expr:
+        return (block * (self.groups + sum(self.skipped)) + self.skipped[0]) * 4
 
     def row(self, block: Expr, half: Expr) -> Expr:
         return self.first_row + block * self.block_stride + half * 8 + self.lane // 4
@@ -76,11 +80,18 @@ class Fragment(Piece):
 
     def like(self, dtype: str, name: str = "values") -> Self:
         """New registers of the same layout."""
-        return replace(self, values=registers(self.blocks * self.columns // 2, dtype, name))
+        return replace(self, values=registers(self.blocks * self.columns // 2, dtype, name), skipped=(0, 0))
+
+    def halves(self) -> list[Self]:
+        """Its left and its right columns, in the same registers."""
+        groups, (before, after) = self.groups // 2, self.skipped
+        sides = (before, after + groups), (before + groups, after)
+        return [replace(self, columns=8 * groups, skipped=skipped) for skipped in sides]
 
     def fill(self, value: Expr) -> None:
-        for index in unrolled(self.blocks * self.columns // 2):
-            assign(self.values[index], value)
+        for block in range(self.blocks):
+            for index in unrolled(self.columns // 2):
+                assign(self.values[self._first_of(block) + index], value)
 
     def watch(self, name: str) -> None:
         """From here on, the simulator's `State` has a copy of the warp's rows under this name."""

@@ -111,9 +111,23 @@ def atom_bytes(dtype: str, *, transposed: bool) -> int:
 
 def descriptor_at(fixed: int, address: Expr, offset: int) -> Expr:
     """A descriptor that was encoded for address 0, moved there."""
-    # In a cluster, the upper bits of an address hold the CTA's rank.
-    start = (address & cast(0x3FFFF, "uint32")) // 16 + offset // 16
+    terms = [(each, _sixteenth(each)) for each in _terms(address)]
+    base = sum((each for each, part in terms if part is None), cast(0, "uint32"))
+    # In a cluster, the upper bits of an address hold the CTA's rank. They are cut off once, outside the mainloop.
+    start = sum((part for _, part in terms if part is not None), (base & cast(0x3FFFF, "uint32")) // 16) + offset // 16
     return cast(start + (fixed & 0xFFFFFFFF), "uint64") | cast(fixed >> 32 << 32, "uint64")
+
+
+def _terms(value: Expr) -> list[Expr]:
+    return [*_terms(value.a), *_terms(value.b)] if isinstance(value, tvm.tirx.Add) else [value]
+
+
+def _sixteenth(offset: Expr) -> Expr | None:
+    """Of an offset in shared memory that is plainly a multiple of 16."""
+    product = offset.value if isinstance(offset, tvm.tirx.Cast) else offset
+    factor, step = (product.a, product.b) if isinstance(product, tvm.tirx.Mul) else (1, product)
+    is_multiple = isinstance(step, tvm.tirx.IntImm) and step.value % 16 == 0 and 0 <= step.value <= 0x3FFFF
+    return cast(factor, "uint32") * (step.value // 16) if is_multiple else None
 
 
 def _check_slice(start: Expr, count: int, extent: int, step: int) -> None:

@@ -17,6 +17,7 @@ from ....nvvm.tensor_core.tcgen05 import COLUMNS, LANES
 from ...core.arguments import Arguments
 from ...core.checks import require_plain_fields
 from ..cost import Effort, Model
+from ..fused_epilogue import FusedEpilogue, PairedEpilogue
 from ..problem import Gemm
 from ..stages import Stages, default_depth
 from ..stores import StagedStore, staging_bytes
@@ -44,6 +45,7 @@ class BlackwellConfig:
 
 class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
     config_type = BlackwellConfig
+    epilogue: type[FusedEpilogue] = PairedEpilogue
 
     def runs_on(self, chip: Chip) -> bool:
         return chip.has_tcgen05

@@ -22,9 +22,11 @@ from ..stores import StagedStore, staging_bytes
 from ..template import GemmTemplate
 from ..tile_schedulers import StaticScheduler, TileScheduler, WorkTile
 from .promotion import promoted_mainloop
+from .staged_scales import StagedScales, staged_scale_bytes
 from .wgmma import WarpgroupMma, is_promoted, objections_to_chip, objections_to_wgmma, registers_needed, wgmma_cycles
 
 _PADDING_BYTES = 1024 + 16  # before the epilogue's buffers, and the ordered barrier
+_WIDEST_OF_THREE = 200  # columns of a wgmma, with three consumers
 _LEAN_PRODUCER = {1: (255, 255), 2: (240, 240, 24), 3: (160, 160, 160, 32)}  # registers, by the count of consumers
 ROOMY_PRODUCER = _LEAN_PRODUCER | {2: (232, 232, 40)}
 
@@ -59,10 +61,13 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
 
         cta = Cta(128 * (consumers + 1), cluster=config.cluster_m * config.cluster_n)
         once = config.cluster_m == 1 and self.has_one_row_of_tiles(problem, config.tile_m)
+        has_scales = _stages_scales(problem, config, chip)
         stages = Stages(
             cta, arguments, tile, depth, config.stages,
             consumers=warps, loader=self.loader, cluster=cluster, b_is_read_once=once,
+            helpers=StagedScales.ARRIVALS * has_scales, joins_weights=_joins_weights(problem, config),
         )  # fmt: skip
+        scales = StagedScales(stages, tile) if has_scales else None
         store = self.store(cta, arguments, 4 * consumers, config.tile_n, tma=True)
         order = OrderedBarrier(cta, consumers) if config.pingpong else None
         shares = RegisterShares(cta, self.register_shares(problem, consumers))
@@ -79,14 +84,20 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
                     shares.claim(consumers)
                     with when(cta.warp == 4 * consumers), when(nvvm.elect_sync()):
                         self.producer(stages, scheduler)
+                    if scales:
+                        with when(cta.warp == 4 * consumers + 1):
+                            producer = stages.pipeline.producer()
+                            for work in scheduler.tiles():
+                                scales.copy(producer, work)
                 with T.Else():
                     shares.claim(0)
                     consumer, rows = stages.pipeline.consumer(), _rows_per_consumer(config)
                     store.start()
                     if order:
-                        self.pingpong_consumer(WarpgroupMma(stages, 0, rows), consumer, scheduler, store, order)
+                        mma = WarpgroupMma(stages, 0, rows, scales=scales)
+                        self.pingpong_consumer(mma, consumer, scheduler, store, order)
                     else:
-                        mma = WarpgroupMma(stages, cta.warpgroup * rows, rows)
+                        mma = WarpgroupMma(stages, cta.warpgroup * rows, rows, scales=scales)
                         self.cooperative_consumer(mma, consumer, scheduler, store)
                     store.finish()
 
@@ -169,7 +180,7 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
             yield f"the cluster is {cluster[0]} x {cluster[1]}, but must be 1, 2 or 4 CTAs on one axis, an SM each"
         registers = self.register_shares(problem, config.consumers)[0]
         yield from objections_to_wgmma(problem, _rows_per_consumer(config), config.tile_n, depth, registers)
-        if config.consumers == 3 and config.tile_n > 200:
+        if config.consumers == 3 and config.tile_n > _WIDEST_OF_THREE:
             yield f"tile_n is {config.tile_n}, but a wgmma must fit the 128 registers that 3 consumers start with"
         yield from objections_to_loads(problem, (config.tile_m, config.tile_n), depth, cluster)
         if config.tile_n * problem.out.size % 16:
@@ -231,6 +242,23 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
 
 def _rows_per_consumer(config: HopperConfig) -> int:
     return config.tile_m if config.pingpong else config.tile_m // config.consumers
+
+
+def _joins_weights(problem: Gemm, config: HopperConfig) -> bool:
+    """Whether one wgmma can take both Bs of a gated pair, and so read A once."""
+    has_same_swizzle = problem.b.is_k_major or config.tile_n * problem.b.size % 128 == 0
+    fits = 2 * config.tile_n <= (_WIDEST_OF_THREE if config.consumers == 3 else 256)
+    return len(problem.weights) == 2 and not is_promoted(problem) and has_same_swizzle and fits
+
+
+def _stages_scales(problem: Gemm, config: HopperConfig, chip: Chip) -> bool:
+    """Block scales go with the stages where shared memory has room. Otherwise each thread loads its own."""
+    depth, tile = config.tile_k or default_depth(problem), (config.tile_m, config.tile_n)
+    if not (scales := staged_scale_bytes(problem, tile, depth)):
+        return False
+    between = ceil_div(config.stages * (BARRIER_BYTES + scales), 1024) * 1024
+    rest = staging_bytes(problem, 4 * config.consumers, config.tile_n, tma=True) + 16 * config.pingpong
+    return bool(config.stages * stage_bytes(problem, *tile, depth) + between + rest <= chip.shared_bytes)
 
 
 def _shared_bytes(problem: Gemm, tile_m: int, tile_n: int, depth: int, consumers: int) -> tuple[int, int]:

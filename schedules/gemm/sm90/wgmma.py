@@ -15,6 +15,7 @@ from ..fused_epilogue import epilogue_operands
 from ..loaders import TmaLoader
 from ..problem import Gemm
 from ..stages import Stages
+from .staged_scales import StagedScales
 
 PROMOTION_DEPTH = 128
 _OTHER_REGISTERS = 32  # ptxas starts the accumulators at R24, and keeps a few above them
@@ -28,6 +29,7 @@ class WarpgroupMma:
     first_row: Expr
     rows: int
     swap: bool = False
+    scales: StagedScales | None = None
 
     @property
     def pairs(self) -> list[tuple[TmaLoader, TmaLoader]]:
@@ -40,21 +42,22 @@ class WarpgroupMma:
 
     def accumulators(self) -> list[Accumulator]:
         dtype = self.stages.arguments.problem.sum_dtype
-        return [Accumulator(self.stages.cta, self.rows, self.columns, dtype) for _ in self.pairs]
+        widths = [2 * self.columns] if self.stages.joins_weights else [self.columns] * len(self.pairs)
+        return [Accumulator(self.stages.cta, self.rows, width, dtype) for width in widths]
 
     def issue(self, accumulators: list[Accumulator], consumer: PipelineConsumer, *, accumulate: Expr = True) -> None:
         """Wait until the consumer's stage is full, and start its wgmmas, in one group for each accumulator."""
         consumer.wait()
-        for accumulator, (left, right) in zip(accumulators, self.pairs, strict=True):
+        for accumulator, (left, right) in zip(accumulators, self.pairs, strict=False):
             own = left.tile(consumer.stage).rows(self.first_row, self.rows)
-            accumulator.multiply(own, right.tile(consumer.stage).T, accumulate=accumulate)
+            accumulator.multiply(own, right.whole_tile(consumer.stage).T, accumulate=accumulate)
 
     def drain(self, accumulators: list[Accumulator], consumer: PipelineConsumer) -> list[Fragment]:
         """Wait for the last wgmmas, and give their stage back."""
         sums = [accumulator.result() for accumulator in accumulators]
         consumer.release()
         consumer.advance()
-        return sums
+        return sums[0].halves() if self.stages.joins_weights else sums
 
 
 def is_promoted(problem: Gemm) -> bool:
