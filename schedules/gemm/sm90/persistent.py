@@ -70,7 +70,7 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
         scales = StagedScales(stages, tile) if has_scales else None
         store = self.store(cta, arguments, 4 * consumers, config.tile_n, tma=True)
         order = OrderedBarrier(cta, consumers) if config.pingpong else None
-        shares = RegisterShares(cta, self.register_shares(problem, consumers))
+        shares = RegisterShares(cta, ROOMY_PRODUCER[consumers] if scales else self.register_shares(problem, consumers))
         scheduler = self.static_scheduler(cta, self.rasterization(arguments, tile, depth, config.band, cluster))
 
         with scheduler.around_launch(), cta.launch(scheduler.clusters * cta.cluster):
@@ -252,9 +252,10 @@ def _joins_weights(problem: Gemm, config: HopperConfig) -> bool:
 
 
 def _stages_scales(problem: Gemm, config: HopperConfig, chip: Chip) -> bool:
-    """Block scales go with the stages where shared memory has room. Otherwise each thread loads its own."""
+    """Block scales go with the stages where there is room for them and for their warp. Otherwise each thread loads its own."""
     depth, tile = config.tile_k or default_depth(problem), (config.tile_m, config.tile_n)
-    if not (scales := staged_scale_bytes(problem, tile, depth)):
+    scales, registers = staged_scale_bytes(problem, tile, depth), ROOMY_PRODUCER[config.consumers][0]
+    if not scales or registers_needed(problem, _rows_per_consumer(config), config.tile_n) > registers:
         return False
     between = ceil_div(config.stages * (BARRIER_BYTES + scales), 1024) * 1024
     rest = staging_bytes(problem, 4 * config.consumers, config.tile_n, tma=True) + 16 * config.pingpong
