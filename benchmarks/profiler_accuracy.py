@@ -7,6 +7,7 @@ FOLDER has .jsonl files, with one launch on each line as recorded_launch.py desc
     measured_us     The published time.
     flops           Of the problem.
     warm_l2         Whether its author left the operands in the L2.
+    gemm            Optional, for against_peers.py: the keywords of the same problem as a `Gemm`.
     locked_hertz    Optional: the clock at which its author held the chip.
 
 The kernels are their authors', so the folder lies outside the project. What the profiler observed of each is kept in
@@ -35,6 +36,10 @@ from tirx_cuda.sim.timing.observing import Observed
 
 Record = dict[str, Any]
 _APART = 1.1  # two times must differ by this for their order to count
+
+
+def read_records(folder: Path) -> list[Record]:
+    return [json.loads(line) for file in sorted(folder.glob("*.jsonl")) for line in file.read_bytes().splitlines()]
 
 
 def observed(record: Record, folder: Path) -> Observed:
@@ -79,10 +84,9 @@ def main(
     given: Annotated[list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Replaces a constant.")] = None,
     rows: Annotated[bool, typer.Option(help="Show each row.")] = False,
 ) -> None:
-    records = [json.loads(line) for file in sorted(folder.glob("*.jsonl")) for line in file.read_bytes().splitlines()]
     changes = {name: float(value) for name, value in (each.split("=") for each in given or ())}
     refused, times = defaultdict[str, int](int), defaultdict(list)
-    for record in (each for each in records if not sources or each["source"] in sources):
+    for record in (each for each in read_records(folder) if not sources or each["source"] in sources):
         try:
             seen = observed(record, folder)
         except Error as error:

@@ -252,7 +252,7 @@ def _joins_weights(problem: Gemm, config: HopperConfig) -> bool:
 
 
 def _stages_scales(problem: Gemm, config: HopperConfig, chip: Chip) -> bool:
-    """Block scales go with the stages where there is room for them and for their warp. Otherwise each thread loads its own."""
+    """Block scales go with the stages if they and their warp fit. Otherwise each thread loads its own."""
     depth, tile = config.tile_k or default_depth(problem), (config.tile_m, config.tile_n)
     scales, registers = staged_scale_bytes(problem, tile, depth), ROOMY_PRODUCER[config.consumers][0]
     if not scales or registers_needed(problem, _rows_per_consumer(config), config.tile_n) > registers:
