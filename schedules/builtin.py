@@ -1,5 +1,7 @@
 """The package's own number formats and templates. Where estimates tie, the one that is listed first wins."""
 
+from .attention import ATTENTION_PARTS
+from .computed import COMPUTED_PARTS
 from .core.registry import register_own
 from .experts import EXPERT_TEMPLATES
 from .formats.dense import DENSE_FORMATS
@@ -13,6 +15,7 @@ from .gemm.sm100.persistent import BlackwellTemplate
 from .gemm.sm100.split_k import BlackwellSplitKTemplate
 from .gemm.sm100.variants import BlackwellRepackTemplate, BlackwellStreamKTemplate
 from .quantizers.kernel import DEQUANTIZE, QUANTIZE
+from .sparse import SPARSE_PARTS
 from .weight_only_parts import WEIGHT_ONLY_PARTS
 
 register_own(
@@ -32,4 +35,7 @@ register_own(
     QUANTIZE,
     DEQUANTIZE,
     *EXPERT_TEMPLATES,
+    *SPARSE_PARTS,
+    *COMPUTED_PARTS,
+    *ATTENTION_PARTS,
 )

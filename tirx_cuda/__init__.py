@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 # `import tvm` imports this package, so its contents wait until they are used.
 _HOMES = {
+    "Attention": "schedules.attention",
+    "attention": "frontends.attention",
     "Epilogue": "schedules",
     "Experts": "schedules.experts",
     "experts": "frontends.experts",

@@ -1,0 +1,5 @@
+"""Attention."""
+
+from ..core.registry import Part
+
+ATTENTION_PARTS: tuple[Part, ...] = ()
