@@ -9,8 +9,6 @@ from typing import Any
 from tvm.tirx.script import builder as T
 
 from ...nvgpu import Barriers, Cta, fence_async_proxy
-from ...nvgpu.addresses import offset_address
-from ...nvgpu.packing import load_global
 from ...nvgpu.statements import Expr, all_of, assign, cast, if_else, nvvm, registers, serial, variable
 from ..core.arguments import Arguments
 from ..gemm.loaders import MatrixLoader, TmaLoader
@@ -63,7 +61,7 @@ class RowGather:
 
     def _copy(self, scheduler: TileScheduler) -> None:
         """Adjacent threads take a line of the tile together. Each keeps to its column, in lines that lie `apart`."""
-        stages, arguments = self._stages, self._stages.arguments
+        stages, arguments = self._stages, routed(self._stages.arguments)
         a, k_end, producer = arguments.problem.a, arguments.extents["k"], stages.pipeline.producer()
         vector, thread = _COPY_BYTES // a.size, stages.cta.thread % self._threads
         per_line = stages.depth // vector
@@ -75,7 +73,7 @@ class RowGather:
         for work in scheduler.tiles():
             lines = variable(work.row_end - work.row - line, "lines")  # of the group, from this thread's first on
             for at, row in enumerate(own):
-                assign(row, self._row_of_a(work.row + line + at * apart, at * apart < lines))
+                assign(row, arguments.row_of_a(arguments.number_of(work.row + line + at * apart, at * apart < lines)))
             for step in serial(work.steps):
                 k = variable(step * stages.depth + column, "k")
                 source = variable(arguments.address(a, k=T.min(k, k_end - vector) if is_ragged else k), "source")
@@ -91,9 +89,3 @@ class RowGather:
                 nvvm.cp_async_mbarrier_arrive(self.landed[producer.stage], noinc=True)
                 producer.advance()
         nvvm.cp_async_wait_all()
-
-    def _row_of_a(self, sorted_row: Expr, inside: Expr) -> Expr:
-        arguments = routed(self._stages.arguments)
-        address = offset_address(arguments.routing.numbers, cast(sorted_row, "int64") * 4)
-        (number,) = load_global(address, 1, "uint32", inside)
-        return number // cast(arguments.choices_per_row, "uint32")

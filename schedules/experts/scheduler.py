@@ -1,6 +1,6 @@
 """A grouped GEMM's tiles, looked up in the sort's table."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import cast as as_type
 
@@ -18,7 +18,11 @@ class RoutedArguments(Arguments[Gemm]):
     """Those of a `Gemm` whose contiguous groups are a routing's."""
 
     routing: Routing
-    choices_per_row: Expr = 1  # where A is gathered: how many choices in turn have the same row of it
+    row_of_a: Callable[[Expr], Expr]  # where A is gathered: from a choice's number to its row, both uint32
+
+    def number_of(self, sorted_row: Expr, inside: Expr = True) -> Expr:
+        """Loads the number of that row's choice."""
+        return load_global(offset_address(self.routing.numbers, cast(sorted_row, "int64") * 4), 1, "uint32", inside)[0]
 
 
 def routed(arguments: Arguments[Gemm]) -> RoutedArguments:

@@ -9,7 +9,7 @@ from ...nvgpu import Cta, OrderedBarrier, RegisterShares
 from ...nvgpu.statements import nvvm, when
 from ..core.arguments import Arguments
 from ..gemm.problem import Gemm
-from ..gemm.sm90.persistent import HopperConfig, HopperTemplate
+from ..gemm.sm90.persistent import HopperConfig, HopperTemplate, _joins_weights
 from ..gemm.sm90.wgmma import WarpgroupMma
 from ..gemm.stages import Stages, default_depth
 from .gather import RowGather, WeightLoader
@@ -33,7 +33,8 @@ class HopperGathered(HopperRouted):
         cta = Cta(128 * (consumers + 1), cluster=config.cluster_m)
         stages = Stages(
             cta, arguments, tile, depth, config.stages,
-            consumers=4 * sharing, loader=self.loader, cluster=cluster, helpers=1,
+            consumers=4 * sharing, loader=self.loader, cluster=cluster,
+            helpers=1, joins_weights=_joins_weights(arguments.problem, config),
         )  # fmt: skip
         gather = RowGather(stages, 4 * consumers + 1, _GATHER_WARPS)
         store = self.store(cta, arguments, 4 * consumers, config.tile_n, tma=True)

@@ -1,6 +1,5 @@
 """A layer of experts in four kernels: the sort, the up projections of gathered tokens, the down projection, the sum."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -124,7 +123,7 @@ class ExpertsTemplate(Template[Experts, ExpertsConfig]):
             if (problem.tokens or 0) <= _FEW_TOKENS:  # wide tiles would leave most SMs idle for a single token
                 best = template.ranking(single, chip)[0]
                 loss = template.estimate(single, own, chip) / template.estimate(single, best, chip)
-            seconds += template.estimate(gemm, own, chip) * math.sqrt(loss)
+            seconds += template.estimate(gemm, own, chip) * loss
         return float(seconds)
 
 
@@ -154,5 +153,5 @@ def _of_projection(
     for own, name in projection.parameters.items():
         given = arguments.tensors[name]
         tensors[own] = Tensor(given.value, {projection.axes[axis]: each for axis, each in given.strides.items()})
-    extents = gemm.extents | {"m": routing.choices}
-    return RoutedArguments(gemm, extents, tensors, routing=routing, choices_per_row=arguments.problem.top_k)
+    extents, top_k = gemm.extents | {"m": routing.choices}, arguments.problem.top_k
+    return RoutedArguments(gemm, extents, tensors, routing=routing, row_of_a=lambda number: number // top_k)

@@ -17,6 +17,7 @@ from ..frontends.scheduling import SCHEDULED
 from ..schedules import Gemm
 from ..schedules.core.registry import estimate, legal_configs, recognize, remembered, slow_path_of
 from .graph import Node, splice
+from .indexed import match_indexed, picked_rank, picks_matrices
 
 MAX_DEPTH = 6  # of the ops before an operand
 MAX_TAIL = 32  # ops after the sum
@@ -59,6 +60,8 @@ class _Cost(NamedTuple):
 def _cost_of(func: Any, chip: Chip) -> _Cost | None:
     """None if no template takes it."""
     try:
+        if picks_matrices(func):
+            return _Cost(False, 0, 0, match_indexed(func, chip).problem.gemm.a.size, False, 0, 0)
         found = match(func)
     except NoMatch:
         return None
@@ -89,7 +92,7 @@ def _is_slow(problem: Gemm, chip: Chip) -> bool | None:
 class Fuser:
     def __init__(self, chip: Chip, attrs: Mapping[str, Any]) -> None:
         judge = ByStructure(lambda func: _cost_of(func.with_attr(dict(attrs)), chip))
-        self._cost = functools.cache(lambda group: judge(splice(group)[0]))
+        self._chip, self._cost = chip, functools.cache(lambda group: judge(splice(group)[0]))
         self.is_matmul = functools.cache(
             lambda func: _is_plain(func) and resembles_matmul(func) and not recognize(func)
         )
@@ -112,10 +115,25 @@ class Fuser:
         return [self._take_inputs(nodes, group, _inputs(tail), owned) for group, tail in found]
 
     def _seed(self, nodes: Mapping[Any, Node], matmul: Node) -> Group:
-        """The matmul, with as much before it as it takes to match: float8 that is cast to float32 does not alone."""
+        """The matmul, with as much before it as it takes to match: float8 that is cast to float32 does not alone.
+
+        A `take` of experts goes first, since no other neighbour saves as much.
+        """
         alone = frozenset([matmul])
-        groups = itertools.chain([alone], _ancestors(nodes, alone, matmul.inputs, frozenset()))
+        others = _ancestors(nodes, alone, matmul.inputs, frozenset())
+        groups = itertools.chain(_with_experts(nodes, alone), [alone], others)
         return next((group for group in groups if self._cost(group)), frozenset())
+
+    def why_copied(self, nodes: Mapping[Any, Node], group: Group) -> str | None:
+        """If a `take` copies matrices for the group's matmul: how much, and why they are not read in place."""
+        matmuls = (frozenset([node]) for node in group if node.func is not None and self.is_matmul(node.func))
+        for wider in (each for matmul in matmuls for each in _with_experts(nodes, matmul)[-1:]):
+            for take in (node for node in wider - group if _picked_rank(node.func) > 2):
+                try:
+                    match_indexed(splice(wider)[0], self._chip)
+                except NoMatch as error:
+                    return f"{take.name} copies {_bytes_of(take.var.ty)} bytes for it at each call, since {error}"
+        return None
 
     def _take_inputs(self, nodes: Mapping[Any, Node], group: Group, tensors: list[Any], barred: Group) -> Group:
         """Transposes, reshapes, casts and decoding, which cost nothing here, even if others use them too."""
@@ -136,13 +154,16 @@ class Fuser:
             return self._take_inputs(nodes, seeds[node], _inputs(seeds[node]), owned)
 
         head = with_operands(matmul)
-        before = self._cost(head)
+        before, is_indexed = self._cost(head), any(_picked_rank(node.func) > 2 for node in head)
         for tail in reversed(list(_tails(matmul, used))):
             pairs = [(tail | path, with_operands(twin)) for twin, path in _twins(nodes, tail, seeds, used)]
             for own, theirs in [*pairs, (tail, frozenset())]:
-                after = self._cost(head | own | theirs)
+                group = head | own | theirs
+                if is_indexed and not self._cost(group):  # its rows are sorted, so no input may vary with them
+                    group |= _taken_inputs(nodes, group, owned)
+                after = self._cost(group)
                 if before and after and after._replace(matrices_read=0).is_within(before):
-                    return head | own | theirs, own
+                    return group, own
         return head, frozenset([matmul])
 
 
@@ -159,6 +180,30 @@ def _is_elementwise(func: Any, *, cheap: bool = False) -> bool:
     is_once = len({store.buffer for store in stores}) == len(stores)
     is_cheap = all(getattr(call.op, "name", "").endswith(("if_then_else", "reinterpret")) for call in calls)
     return _is_plain(func) and is_once and (is_cheap or not cheap)
+
+
+@functools.lru_cache(maxsize=4096)
+def _picked_rank(func: Any) -> int:
+    return 0 if func is None else picked_rank(func)
+
+
+def _with_experts(nodes: Mapping[Any, Node], matmul: Group) -> list[Group]:
+    """The matmul with what makes one operand, as far back as a `take` of matrices or further. The widest come first."""
+    groups = (group for tensor in _inputs(matmul) for group in _ancestors(nodes, matmul, [tensor], frozenset()))
+    return [group for group in groups if any(_picked_rank(node.func) > 2 for node in group)][::-1]
+
+
+def _taken_inputs(nodes: Mapping[Any, Node], group: Group, barred: Group) -> Group:
+    """What makes those of its inputs that come from a `take`, such as the bias of each expert."""
+    chains = (_ancestors(nodes, frozenset(), [tensor], barred) for tensor in _inputs(group))
+    taken = (next((each for each in chain if any(_picked_rank(node.func) for node in each)), ()) for chain in chains)
+    return frozenset[Node]().union(*taken)
+
+
+def _bytes_of(ty: Any) -> str:
+    sizes = [int(size) if isinstance(size, tirx.IntImm) else size for size in ty.shape.values]
+    known = math.prod(size for size in sizes if isinstance(size, int)) * tvm.DataType(str(ty.dtype)).itemsize
+    return " x ".join(map(str, [*(size for size in sizes if not isinstance(size, int)), known]))
 
 
 def _inputs(group: Group) -> list[Any]:

@@ -1,8 +1,10 @@
 """The pass, the dlight rule, and the pipeline that is made of them."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,13 +15,17 @@ from tvm.s_tir.dlight import ScheduleRule
 
 from ..backend import targets
 from ..backend.calls import is_call_to
+from ..errors import FallbackWarning
 from ..frontends.build import in_root_block
+from ..frontends.matching import NoMatch
 from ..frontends.matching.dataflow import rewrite
 from ..frontends.matching.match import FAST_ACCUMULATE, TF32
 from ..frontends.scheduling import DECLINED, Decision, decide
+from ..planning import choice as planning
 from ..schedules.core.registry import recognize
 from .fusion import ByStructure, Fuser
 from .graph import Node, called_function, read_graph, splice
+from .indexed import match_indexed, picks_matrices
 from .reports import MatmulReport, Report
 
 _IN_PLACE = ("relax.call_tir_inplace", "relax.call_inplace_packed")
@@ -75,24 +81,27 @@ class _Dispatch:
 
     def _rewrite(self, body: Any, function: str) -> Any:
         groups: dict[Any, Sequence[Node]] = {}
+        copies: dict[Any, str | None] = {}
         stretches = list(_stretches(body))
         for stretch in stretches:
             if any(self._is_matmul(binding) for binding in stretch):
                 others = [binding.value for each in stretches if each is not stretch for binding in each]
-                for group in self._fuser.groups(read_graph(self._mod, stretch, [body.body, *others])):
+                graph = read_graph(self._mod, stretch, [body.body, *others])
+                for group in self._fuser.groups(graph):
                     nodes = sorted(group, key=lambda node: node.position)
-                    groups[nodes[-1].var] = nodes
+                    groups[nodes[-1].var], copies[nodes[-1].var] = nodes, self._fuser.why_copied(graph, group)
         absorbed = {node.var for nodes in groups.values() for node in nodes}
 
         def replace(binding: Any) -> Any:
+            copy = copies.get(binding.var)
             if len(nodes := groups.get(binding.var, ())) > 1:
                 ops = [node.name for node in nodes if node.func is not None]
-                return self._call(binding, function, ops, *splice(nodes))
+                return self._call(binding, function, ops, *splice(nodes), copy)
             if not (nodes or (self._is_offered(binding) and binding.var not in absorbed)):
                 return binding
             callee, arguments = binding.value.args
             func = self._mod[callee].without_attr("global_symbol")
-            return self._call(binding, function, [callee.name_hint], func, list(arguments.fields))
+            return self._call(binding, function, [callee.name_hint], func, list(arguments.fields), copy)
 
         return relax.SeqExpr([type(block)([*map(replace, block.bindings)]) for block in body.blocks], body.body)
 
@@ -106,8 +115,14 @@ class _Dispatch:
         is_other = isinstance(binding, relax.VarBinding) and func is not None and self._fuser.is_recognized(func)
         return is_other or self._is_matmul(binding)
 
-    def _call(self, binding: Any, function: str, ops: list[str], func: Any, arguments: list[Any]) -> Any:
+    def _call(
+        self, binding: Any, function: str, ops: list[str], func: Any, arguments: list[Any], copy: str | None
+    ) -> Any:
+        """`copy` says why its experts are copied, if they are."""
         callee, decision = self._kernel(func.with_attr(self._attrs), ops)
+        if copy:
+            message = f"{decision.name} does not read its matrices in place: {copy}."
+            warnings.warn(message, FallbackWarning, stacklevel=2)
         self.entries.append(
             MatmulReport(
                 function=function,
@@ -116,7 +131,7 @@ class _Dispatch:
                 ops=tuple(ops),
                 problem=decision.match.problem if decision.match else None,
                 configs=tuple(decision.choices or ()),
-                reason=decision.reason,
+                reason="; ".join(filter(None, (decision.reason, copy))) or None,
             )
         )
         call = tvm.ir.Call("relax.call_tir", [callee, relax.Tuple(arguments)], ty_args=[binding.var.ty])
@@ -128,11 +143,19 @@ class _Dispatch:
         family = type(problem).__name__.lower() if (problem := recognize(func)) else "gemm"
         stem = f"{family}_" + "_".join(dict.fromkeys(op.rstrip("0123456789") for op in ops))[:60]
         name = next(name for count in itertools.count() if (name := f"{stem}{count or ''}") not in taken)
-        decision = decide(func, name, self._target)
+        decision = _decide(func, name, self._target)
         if decision.match is None:
             return None, dataclasses.replace(decision, name=ops[0])
         decision.warn()
         return self._builder.add_func(_bound(decision).with_attr(_OPAQUE), name), decision
+
+
+def _decide(func: Any, name: str, target: Any) -> Decision:
+    if picks_matrices(func):
+        with contextlib.suppress(NoMatch):
+            found = match_indexed(func, chip := targets.chip_of(target))
+            return Decision(func, name, target, found, planning.plan(found.problem, chip))
+    return decide(func, name, target)
 
 
 def _stretches(body: Any) -> Iterator[list[Any]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from ..schedules import Gemm
 from ..schedules.core.problem import Problem
 from ..schedules.core.template import Config
+from ..schedules.experts.indexed.problem import IndexedGemm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +19,7 @@ class MatmulReport:
     ops: tuple[str, ...]  # the functions that were fused into that
     problem: Problem | None  # None if no template took it
     configs: tuple[tuple[str, Config], ...]  # when each device kernel runs, and its config
-    reason: str | None  # why no template took it, or why the one that did is slow
+    reason: str | None  # why no template took it, why the one that did is slow, or why its experts are copied
 
 
 class Report(tuple[MatmulReport, ...]):
@@ -26,7 +27,7 @@ class Report(tuple[MatmulReport, ...]):
 
     def __str__(self) -> str:
         calls = Counter(each.kernel for each in self)
-        kind = "matmul calls" if all(isinstance(each.problem, Gemm | None) for each in self) else "calls"
+        kind = "matmul calls" if all(isinstance(each.problem, Gemm | IndexedGemm | None) for each in self) else "calls"
         lines = [f"Templates took {sum(each.problem is not None for each in self)} of {len(self)} {kind}."]
         for kernel, entry in {each.kernel: each for each in self}.items():
             problem = entry.problem.describe() if entry.problem else "left to TVM"

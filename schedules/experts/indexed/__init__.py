@@ -1,0 +1,1 @@
+"""A product in which each row names its own matrix."""
