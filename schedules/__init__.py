@@ -19,6 +19,8 @@ from .gemm.sm90.variants import HopperRepackConfig, HopperStreamKConfig
 from .gemm.sm100.persistent import BlackwellConfig
 from .gemm.sm100.split_k import BlackwellSplitConfig
 from .gemm.sm100.variants import BlackwellRepackConfig, BlackwellStreamKConfig
+from .outputs.output import Output
+from .outputs.problem import MultiOutputGemm
 from .quantizers.kernel import DequantizeConfig, QuantizeConfig, dequantizer, quantizer
 from .quantizers.problem import Dequantize, Quantize
 
@@ -37,7 +39,9 @@ __all__ = [
     "HopperRepackConfig",
     "HopperStreamKConfig",
     "Input",
+    "MultiOutputGemm",
     "Operand",
+    "Output",
     "PortableConfig",
     "Problem",
     "Quantize",

@@ -14,6 +14,7 @@ from .gemm.sm90.variants import HopperRepackTemplate, HopperStreamKTemplate
 from .gemm.sm100.persistent import BlackwellTemplate
 from .gemm.sm100.split_k import BlackwellSplitKTemplate
 from .gemm.sm100.variants import BlackwellRepackTemplate, BlackwellStreamKTemplate
+from .outputs.templates import BlackwellOutputsTemplate, HopperOutputsTemplate, PortableOutputsTemplate
 from .quantizers.kernel import DEQUANTIZE, QUANTIZE
 from .sparse import SPARSE_PARTS
 from .weight_only_parts import WEIGHT_ONLY_PARTS
@@ -34,6 +35,9 @@ register_own(
     *WEIGHT_ONLY_PARTS,
     QUANTIZE,
     DEQUANTIZE,
+    HopperOutputsTemplate(),
+    BlackwellOutputsTemplate(),
+    PortableOutputsTemplate(),
     *EXPERT_TEMPLATES,
     *SPARSE_PARTS,
     *COMPUTED_PARTS,

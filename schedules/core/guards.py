@@ -95,7 +95,7 @@ def _check_apart(arguments: Arguments[Any], operand: Operand, out: Operand) -> N
     axes, out_axes = _axes(arguments, operand), _axes(arguments, out)
     with when(all_of(low < out_high, out_low < high, *(extent > 0 for extent, _ in axes.values()))):
         harmless = [T.bool(False)]
-        if operand.may_be_output and operand.size == out.size and axes.keys() <= out_axes.keys():
+        if operand.may_be_output and not out.blocks and operand.size == out.size and axes.keys() <= out_axes.keys():
             same = (
                 T.Or(extent <= 1, stride == axes.get(axis, (1, 0))[1]) for axis, (extent, stride) in out_axes.items()
             )

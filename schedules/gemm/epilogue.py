@@ -151,6 +151,10 @@ class Epilogue:
         return self._indexed
 
     @property
+    def sum_dtype(self) -> str:
+        return self._sum_dtype
+
+    @property
     def expression(self) -> str:
         """As TVMScript, of the function's arguments x0, x1 and so on."""
         return self._text

@@ -1,5 +1,6 @@
 """From a warp's fragment to global memory, through its own buffers in shared memory, so that whole rows are written."""
 
+import contextlib
 from collections.abc import Iterator
 
 from ... import nvgpu
@@ -25,7 +26,7 @@ def _chunks(problem: Gemm, columns: int) -> Iterator[tuple[int, int]]:
             start += width
 
 
-def _buffer_bytes(problem: Gemm, columns: int) -> int:
+def buffer_bytes(problem: Gemm, columns: int) -> int:
     return _ROWS * next(_chunks(problem, columns))[1] * problem.out.size
 
 
@@ -39,7 +40,41 @@ def _is_full(window: Window, tile: Tile) -> Expr:
 
 
 def staging_bytes(problem: Gemm, warps: int, columns: int, *, tma: bool) -> int:
-    return warps * (1 + tma) * _buffer_bytes(problem, columns)
+    return warps * (1 + tma) * buffer_bytes(problem, columns)
+
+
+class StagingBuffers:
+    """`count` buffers of `size` bytes for each warp. With `tma`, it may still read one while the other is filled."""
+
+    def __init__(self, cta: Cta, warps: int, size: int, *, count: int, tma: bool) -> None:
+        self._size, self._tma = size, tma
+        self._first = cta.allocate_items(self, warps * count, size) + cast(cta.warp * count * size, "uint32")
+
+    def start(self) -> None:
+        self._offset = variable(0, "buffer", "uint32")
+
+    def wait(self, pending: int) -> None:
+        if self._tma:
+            with when(nvvm.elect_sync()):
+                nvgpu.wait_for_stores(pending)
+
+    def acquire(self) -> Expr:
+        """The address of a free one."""
+        self.wait(pending=1)
+        nvvm.warp_sync()
+        return self._first + self._offset
+
+    @contextlib.contextmanager
+    def sending(self) -> Iterator[None]:
+        """The warp has filled it, and the block writes it out."""
+        if self._tma:
+            nvgpu.fence_async_proxy()
+        nvvm.warp_sync()
+        yield
+        if self._tma:
+            with when(nvvm.elect_sync()):
+                nvgpu.commit_stores()  # even an empty group, so that each pending group stands for one buffer
+            assign(self._offset, self._size - self._offset)
 
 
 class StagedStore:
@@ -48,48 +83,36 @@ class StagedStore:
     With `tma`, TMA writes from one buffer while the warp fills the other, if it can address the output.
     """
 
-    def __init__(self, cta: Cta, arguments: Arguments[Gemm], warps: int, columns: int, *, tma: bool) -> None:
+    def __init__(
+        self, cta: Cta, arguments: Arguments[Gemm], warps: int, columns: int, *, tma: bool,
+        buffers: StagingBuffers | None = None,
+    ) -> None:  # fmt: skip
         problem = arguments.problem
         self._cta, self._arguments, self._has_stmatrix = cta, arguments, tma
-        self._chunks, self._size = list(_chunks(problem, columns)), _buffer_bytes(problem, columns)
-        buffers = cta.allocate_items(self, warps * (1 + tma), self._size)
-        self._address = buffers + cast(cta.warp * (1 + tma) * self._size, "uint32")
-        self._maps = {}
+        self._chunks, size = list(_chunks(problem, columns)), buffer_bytes(problem, columns)
         # A row that ends inside 16 bytes is left to the threads, even where the pitch would allow TMA.
-        if tma and problem.vector(problem.out) * problem.out.size == 16:
-            widths = dict.fromkeys(width for _, width in self._chunks)
-            self._maps = {width: arguments.tensor_map(cta, problem.out, (_ROWS, width)) for width in widths}
+        by_tma = tma and problem.vector(problem.out) * problem.out.size == 16
+        self.buffers = buffers or StagingBuffers(cta, warps, size, count=1 + tma, tma=by_tma)
+        widths = dict.fromkeys(width for _, width in self._chunks if by_tma)
+        self._maps = {width: arguments.tensor_map(cta, problem.out, (_ROWS, width)) for width in widths}
 
     def start(self) -> None:
         """Each warp calls this before its first `store`, and `finish` after its last."""
-        self._buffer = variable(0, "buffer", "uint32")
+        self.buffers.start()
 
     def store(self, fragment: Fragment, work: WorkTile) -> None:
         for block in range(fragment.blocks):
             for start, width in self._chunks:
-                tile = tile_at(self._address + self._buffer, (_ROWS, width), self._arguments.problem.out_dtype)
-                self._wait(pending=1)
-                nvvm.warp_sync()
+                tile = tile_at(self.buffers.acquire(), (_ROWS, width), self._arguments.problem.out_dtype)
                 fragment.store_block(block, start, tile, stmatrix=self._has_stmatrix)
                 self._send(tile, work.moved(fragment.first_row + block * fragment.block_stride, start))
 
     def finish(self) -> None:
-        self._wait(pending=0)
-
-    def _wait(self, pending: int) -> None:
-        if self._maps:
-            with when(nvvm.elect_sync()):
-                nvgpu.wait_for_stores(pending)
+        self.buffers.wait(pending=0)
 
     def _send(self, tile: Tile, work: WorkTile) -> None:
-        if self._maps:
-            nvgpu.fence_async_proxy()
-        nvvm.warp_sync()
-        if_else(self._tma_fits(work), lambda: self._by_tma(tile, work), lambda: self._by_threads(tile, work))
-        if self._maps:
-            with when(nvvm.elect_sync()):
-                nvgpu.commit_stores()  # even an empty group, so that each pending group stands for one buffer
-            assign(self._buffer, self._size - self._buffer)
+        with self.buffers.sending():
+            if_else(self._tma_fits(work), lambda: self._by_tma(tile, work), lambda: self._by_threads(tile, work))
 
     def _by_tma(self, tile: Tile, work: WorkTile) -> None:
         origin = self._arguments.problem.out.coordinates(b=work.batch, m=work.row, n=work.column)

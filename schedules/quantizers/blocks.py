@@ -34,9 +34,8 @@ def quantize_block(chosen: Format, dtype: str, block: Block) -> None:
         largest = variable(0, "largest", "uint32")  # as bits, in whose order a NaN is above all else
         for value in floats:
             assign(largest, T.max(largest, T.reinterpret("uint32", value) & _bits(_NAN)))
-        scale, inverse = _mx_scale(chosen, largest) if chosen.scale == "mx" else _nvfp4_scale(block, largest)
-        is_finite = largest < _bits(_INFINITY)
-        assign(code, T.Select(is_finite, scale, _bits(0xFF if chosen.scale == "mx" else 0x7F)))
+        (scale, inverse), is_finite = block_scale(chosen, largest, block.tensor_scale), largest < _bits(_INFINITY)
+        assign(code, scale)
 
         words = registers(count * chosen.bits // 32, "uint32", "packed")
         parts: list[list[Expr]] = [[] for _ in range(count * chosen.bits // 32)]
@@ -56,15 +55,21 @@ def quantize_block(chosen: Format, dtype: str, block: Block) -> None:
     nvvm.store(block.scale, [cast(code, "uint8")])
 
 
+def block_scale(chosen: Format, largest: Expr, tensor_scale: Expr) -> tuple[Expr, Expr]:
+    """The scale's byte, and the factor that takes a value to its element, from the bits of the largest magnitude."""
+    code, inverse = _mx_scale(chosen, largest) if chosen.scale == "mx" else _nvfp4_scale(tensor_scale, largest)
+    not_a_number = _bits(0xFF if chosen.scale == "mx" else 0x7F)
+    return cast(T.Select(largest < _bits(_INFINITY), code, not_a_number), "uint8"), inverse
+
+
 def _mx_scale(chosen: Format, largest: Expr) -> tuple[Expr, Expr]:
-    """The scale's bits, and the factor that takes a value to its element."""
     exponent = _bits(largest_exponent(chosen.dtype))
     code = variable(T.max(largest >> _bits(23), exponent) - exponent, "code")
     return code, variable(T.reinterpret("float32", _bits(254) - code << _bits(23)), "inverse")
 
 
-def _nvfp4_scale(block: Block, largest: Expr) -> tuple[Expr, Expr]:
-    (factor,) = load_global(block.tensor_scale, 1, "float32")
+def _nvfp4_scale(tensor_scale: Expr, largest: Expr) -> tuple[Expr, Expr]:
+    (factor,) = load_global(tensor_scale, 1, "float32")
     step = variable(nvvm.div(T.reinterpret("float32", largest), T.float32(6)), "wanted_step")
     wanted = T.Select(step == 0, T.float32(0), nvvm.div(step, factor))  # the tensor scale of zeros may be 0
     code = variable(cast(nvvm.cvt_pack(wanted, T.float32(0), dtype="float8_e4m3fn"), "uint32"), "code")

@@ -26,6 +26,7 @@ from ..tile_schedulers import ClcScheduler, TileScheduler, WorkTile
 from .tcgen05 import FIRST_GATHERER, LOAD_WARP, MMA_WARP, MainloopShape, Tcgen05Mma
 
 _PADDING_BYTES = 4096  # between the buffers, and the barriers of the accumulators and of the CLC queue
+_CHUNK = 64  # columns of sums
 _STAGES, _STAGES_BYTES = 5, 160 << 10  # small stages come in greater number, to have as much in flight
 
 
@@ -46,6 +47,7 @@ class BlackwellConfig:
 class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
     config_type = BlackwellConfig
     epilogue: type[FusedEpilogue] = PairedEpilogue
+    least_chunk = 1  # for a store that needs so many columns at once
 
     def runs_on(self, chip: Chip) -> bool:
         return chip.has_tcgen05
@@ -59,7 +61,7 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
         accumulators = TmemPipeline(memory, count, shape.sum_columns, overlap=overlap)
         once = self.has_one_row_of_tiles(arguments.problem, config.tile_m)
         mma = Tcgen05Mma(memory, arguments, shape, loader=self.loader, b_is_read_once=once)
-        store = self.store(cta, arguments, 4, _chunk(shape), tma=True)
+        store = self.store(cta, arguments, 4, self.chunk(shape.problem, shape.columns), tma=True)
         raster = self.rasterization(arguments, shape.tile, shape.depth, config.band, (ctas, 1))
         warps = ctas * (shape.threads // 32 - 1) + 1  # all walk the tiles, except the second CTA's MMA warp
         scheduler = ClcScheduler(cta, raster, warps) if config.launch_control else self.static_scheduler(cta, raster)
@@ -102,20 +104,32 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
         self, mma: Tcgen05Mma, accumulators: TmemPipeline, scheduler: TileScheduler, store: StagedStore
     ) -> None:
         """It takes a chunk of columns at a time, and frees the accumulator when the last is in registers."""
-        consumer, columns, chunk = accumulators.consumer(), mma.shape.columns, _chunk(mma.shape)
+        consumer, columns = accumulators.consumer(), mma.shape.columns
+        chunk = self.chunk(mma.shape.problem, columns)
+        # A wide chunk leaves registers for only 16 of the warp's rows.
+        halves = [range(2)] if chunk * len(mma.shape.problem.weights) <= _CHUNK else [range(1), range(1, 2)]
         store.start()
         for work in scheduler.tiles():
             products = mma.accumulators_at(consumer.wait())
             for index in serial(columns // chunk):
                 column = consumer.column(index * chunk)
-                sums, own = [each.load(column, chunk) for each in products], work.moved(columns=column)
-                consumer.loaded((index + 1) * chunk, of=columns)
-                finish = functools.partial(self.finish_chunk, mma.stages.arguments, sums, own, store)
-                scheduler.deliver(work, sums, (0, column), finish)
+                for blocks in halves:
+                    sums, own = [each.load(column, chunk, blocks) for each in products], work.moved(columns=column)
+                    if blocks.stop == 2:
+                        consumer.loaded((index + 1) * chunk, of=columns)
+                    finish = functools.partial(self.finish_chunk, mma.stages.arguments, sums, own, store)
+                    scheduler.deliver(work, sums, (0, column), finish)
         store.finish()
 
     def finish_chunk(self, arguments: Arguments[Gemm], sums: list[Fragment], own: WorkTile, store: StagedStore) -> None:
         store.store(self.epilogue(arguments, own).fragment(sums), own)
+
+    def chunk(self, problem: Gemm, columns: int) -> int:
+        """The columns that the epilogue has in registers at a time."""
+        return math.gcd(columns, max(_CHUNK // len(problem.weights), self.least_chunk))
+
+    def _other_bytes(self, shape: MainloopShape) -> int:
+        return staging_bytes(shape.problem, 4, self.chunk(shape.problem, shape.columns), tma=True) + _PADDING_BYTES
 
     def objections(self, problem: Gemm, config: BlackwellConfig, chip: Chip) -> Iterator[str]:
         shape = _shape(problem, config)
@@ -126,7 +140,9 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
             yield "launch control needs the number of tiles on the host, and group sizes are on the device"
         if shape.sum_columns + shape.scale_columns > COLUMNS:
             yield f"sums and scales need {shape.sum_columns} + {shape.scale_columns} columns of TMEM, of {COLUMNS}"
-        each, rest = shape.stage_bytes, _other_bytes(shape)
+        if _accumulators(shape)[1] and self.least_chunk > OVERLAP:
+            yield f"the accumulators overlap, so the epilogue must take {OVERLAP} columns first"
+        each, rest = shape.stage_bytes, self._other_bytes(shape)
         if (total := config.stages * each + rest) > chip.shared_bytes:
             yield f"it needs {config.stages} x {each} + {rest} = {total} bytes of shared memory, of {chip.shared_bytes}"
 
@@ -142,7 +158,7 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
                 tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, band=2048 // tile_m, launch_control=launch_control
             )
             shape = _shape(problem, config)
-            fitting = (chip.shared_bytes - _other_bytes(shape)) // shape.stage_bytes
+            fitting = (chip.shared_bytes - self._other_bytes(shape)) // shape.stage_bytes
             yield replace(config, stages=max(1, min(fitting, max(_STAGES, _STAGES_BYTES // shape.stage_bytes))))
 
     def loop_cycles(self, model: Model, config: BlackwellConfig) -> float:
@@ -179,9 +195,4 @@ def _accumulators(shape: MainloopShape) -> tuple[int, bool]:
 
 
 def _chunk(shape: MainloopShape) -> int:
-    """The columns that the epilogue has in registers at a time."""
-    return math.gcd(shape.columns, 64 // len(shape.problem.weights))
-
-
-def _other_bytes(shape: MainloopShape) -> int:
-    return staging_bytes(shape.problem, 4, _chunk(shape), tma=True) + _PADDING_BYTES
+    return BlackwellTemplate().chunk(shape.problem, shape.columns)

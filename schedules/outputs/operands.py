@@ -1,0 +1,86 @@
+"""The fields of a `MultiOutputGemm`, checked, and turned into its operands."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+from ...errors import InvalidArgumentError
+from ..core.operand import Operand
+from ..core.problem import Problem
+from ..gemm.problem import Gemm
+from .output import Output
+
+MOST_OUTPUTS = 8
+
+
+@dataclass(frozen=True, init=False)
+class MultiOutputOperands(Problem):
+    """All of a `MultiOutputGemm` that a kernel reads."""
+
+    reduction_axes: ClassVar[str] = "k"
+
+    gemm: Gemm  # with a float32 `out`, which stays in registers
+    named_outputs: tuple[tuple[str, Output], ...]
+
+    def __init__(self, gemm: Gemm, outputs: Mapping[str, Output]) -> None:
+        if type(gemm) is not Gemm:
+            raise InvalidArgumentError(f"gemm is a {type(gemm).__name__}, but it must be a Gemm.")
+        if not (isinstance(outputs, Mapping) and 1 <= len(outputs) <= MOST_OUTPUTS):
+            raise InvalidArgumentError(
+                f"outputs is {outputs!r}, but it must map 1 to {MOST_OUTPUTS} names to an Output."
+            )
+        if not gemm.n:
+            raise InvalidArgumentError(f"n is {gemm.n}, but with several outputs it must be given, and positive.")
+        for name, each in outputs.items():
+            if not (isinstance(name, str) and name.isascii() and name.isidentifier() and isinstance(each, Output)):
+                raise InvalidArgumentError(f"outputs has {name!r}: {each!r}, but it must map plain names to an Output.")
+            if each.format and gemm.n % 32:
+                raise InvalidArgumentError(f"n is {gemm.n}, but {name} is {each.dtype}, which needs a multiple of 32.")
+        object.__setattr__(self, "gemm", replace(gemm, out_dtype="float32"))
+        object.__setattr__(self, "named_outputs", tuple(outputs.items()))
+        if len(set(names := [each.name for each in self.operands])) < len(names):
+            raise InvalidArgumentError(f"The arguments would be {', '.join(names)}. Give each a name of its own.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"gemm": self.gemm, "named_outputs": self.named_outputs}
+
+    @property
+    def strided(self) -> bool:  # type: ignore[override]
+        return self.gemm.strided
+
+    @property
+    def extents(self) -> dict[str, int | None]:
+        return self.gemm.extents
+
+    def with_gemm(self, gemm: Gemm) -> Self:
+        return type(self)(gemm, dict(self.named_outputs))
+
+    def with_extents(self, **extents: int | None) -> Self:
+        return self.with_gemm(self.gemm.with_extents(**extents))
+
+    def values_of(self, name: str, output: Output) -> Operand:
+        operand = output.values(name, self.gemm.out.axes)
+        return operand if output.reduce else replace(operand, alignment=self.gemm.out_alignment)
+
+    def scales_of(self, name: str, output: Output) -> Operand | None:
+        return output.scales(name, self.gemm.out.axes, self.gemm.n or 0)
+
+    def inputs_of(self, name: str, output: Output) -> list[Operand]:
+        """They are read after earlier outputs are written, so none may be an output too."""
+        own = [spec.operand(each) for each, spec in (output.epilogue.inputs if output.epilogue else {}).items()]
+        factor = output.tensor_scale(name, self.gemm.out.axes)
+        return [replace(each, may_be_output=False) for each in own] + ([factor] if factor else [])
+
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        inputs = dict.fromkeys(each for pair in self.named_outputs for each in self.inputs_of(*pair))
+        written = [each for pair in self.named_outputs for each in (self.values_of(*pair), self.scales_of(*pair))]
+        return (*self.gemm.operands[:-1], *inputs, *filter(None, written))
+
+    def stricter_alignments(self) -> Iterator[tuple[Operand, int, str]]:
+        return self.gemm.stricter_alignments()
+
+    def for_any_length(self) -> Self | None:
+        general = self.with_gemm(self.gemm.for_any_length())
+        return None if general.ragged_operands() else general

@@ -1,0 +1,87 @@
+"""`MultiOutputGemm`: a GEMM whose result goes to several outputs, from the registers that hold it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from ...backend.chips import Chip
+from ..core.operand import Array
+from ..core.problem import changed_fields, random_array
+from ..core.workload import Work, Workload, poisoned
+from ..gemm.epilogue import Epilogue, Input
+from ..gemm.problem import Gemm
+from . import reference
+from .operands import MultiOutputOperands
+from .output import FLOAT8_BLOCKS, Output
+
+_TENSOR_SCALE = 0.5  # of NVFP4, for drawn arguments
+
+
+@dataclass(frozen=True, init=False)
+class MultiOutputGemm(MultiOutputOperands):
+    """`outputs` maps names to what each is made of `gemm`'s result. docs/outputs.md describes them."""
+
+    @classmethod
+    def samples(cls, chip: Chip, *, tiny: bool) -> dict[str, Self]:
+        m, n, k = (40, 160, 64) if tiny else (chip.sms * 8 + 24, 1056, 1152)
+        return {
+            "a residual, its squares and float8 blocks": cls._before_a_norm(m, n, k, FLOAT8_BLOCKS),
+            "SwiGLU to NVFP4": cls._gated(m, n, k, "nvfp4"),
+        }
+
+    @classmethod
+    def suites(cls, chip: Chip) -> dict[str, list[Self]]:
+        format = "nvfp4" if chip.has_tcgen05 else FLOAT8_BLOCKS
+        norms = [cls._before_a_norm(m, 4096, 4096, "bfloat16") for m in (16, 4096)]
+        return {"outputs": [*norms, cls._gated(2048, 14336, 4096, format)]}
+
+    @classmethod
+    def _before_a_norm(cls, m: int, n: int, k: int, dtype: str) -> Self:
+        gemm = Gemm(m=m, n=n, k=k, b_layout="nk", epilogue=Epilogue.named(residual="bfloat16"))
+        gained = Output(dtype, Epilogue(lambda x, gain: x * gain, {"gain": Input("bfloat16", "n")}))
+        squares = Output("float32", reduce="sum_of_squares")
+        return cls(gemm, {"hidden": Output("bfloat16"), "gained": gained, "squares": squares})
+
+    @classmethod
+    def _gated(cls, m: int, n: int, k: int, format: str) -> Self:
+        gemm = Gemm(m=m, n=n, k=k, b_layout="nk", epilogue=Epilogue.named(activation="silu", gated=True))
+        return cls(gemm, {"hidden": Output(format)})
+
+    def key(self) -> dict[str, Any]:
+        outputs = [changed_fields(each) | {"epilogue": repr(each.epilogue)} for _, each in self.named_outputs]
+        return {"family": type(self).__name__, "fields": {"gemm": self.gemm.key(), "outputs": outputs}}
+
+    def describe(self) -> str:
+        return f"{self.gemm.describe()} to {', '.join(each.reduce or each.dtype for _, each in self.named_outputs)}"
+
+    def sample(self) -> Self:
+        return self.with_gemm(self.gemm.sample())
+
+    def shrunk(self) -> Self:
+        return self.with_gemm(self.gemm.shrunk())
+
+    def make_arguments(self, *, seed: int = 0, exact: bool = False) -> dict[str, Any]:
+        arguments, random = self.gemm.make_arguments(seed=seed, exact=exact), np.random.default_rng([seed, 1])
+        factors = {f"{name}_tensor_scale" for name, _ in self.named_outputs}
+        for each in self.operands[len(self.gemm.operands) - 1 :]:
+            shape = each.shape(self.extents)
+            array = poisoned(shape, each.dtype) if each.is_output else random_array(random, shape, each.dtype, exact)
+            array = np.full_like(array, _TENSOR_SCALE) if each.name in factors else array
+            arguments[each.name] = array[0].item() if each.is_number else array
+        return {each.name: arguments[each.name] for each in self.operands}
+
+    def placeholders(self) -> dict[str, Any]:
+        steering = {name: each for name, each in self.gemm.placeholders().items() if name != "out"}
+        return super().placeholders() | steering
+
+    def reference(self, arguments: Mapping[str, Any]) -> dict[str, Array]:
+        return reference.expected(self, arguments)
+
+    def work(self, chip: Chip, arguments: Mapping[str, Any]) -> Work:
+        moved, product = super().work(chip, arguments), self.gemm.work(chip, arguments)
+        return moved._replace(flops=product.flops, compute_seconds=product.compute_seconds)
+
+    def workload(self, chip: Chip, *, exact: bool = False) -> Workload:
+        return reference.MultiOutputWorkload(self, chip, exact=exact)
