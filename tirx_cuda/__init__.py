@@ -9,9 +9,12 @@ from .errors import Error, FallbackWarning, InvalidArgumentError, SlowCodeWarnin
 
 if TYPE_CHECKING:
     from .backend.kernel import Kernel
+    from .frontends.checkpoints import PackedWeights, repack
     from .frontends.compiling import compile
+    from .frontends.experts import experts
     from .frontends.matmul import matmul
     from .schedules import Epilogue, Gemm, Quantized, dequantize, pack_int4, pack_scales, quantize
+    from .schedules.experts import Experts
     from .tuning.tuner import tune
 
 # `import tvm` imports this package, so its contents wait until they are used.
@@ -39,18 +42,22 @@ _MODULES = ("enums", "ffi", "nvgpu", "nvvm", "relax", "schedules", "sim", "tunin
 __all__ = [
     "Epilogue",
     "Error",
+    "Experts",
     "FallbackWarning",
     "Gemm",
     "InvalidArgumentError",
     "Kernel",
+    "PackedWeights",
     "Quantized",
     "SlowCodeWarning",
     "compile",
     "dequantize",
+    "experts",
     "matmul",
     "pack_int4",
     "pack_scales",
     "quantize",
+    "repack",
     "tune",
 ]
 

@@ -26,6 +26,7 @@ _HOST = (
     Goal((HOST_SUITE,), 1.00, pair=("torch.mm", "tirx_cuda.matmul")),
     Goal((HOST_SUITE,), 1.00, pair=("F.linear", "tirx_cuda.torch.linear")),
 )
+_PACKED = (Goal(("packed4",), 3.0), Goal(("packed8",), 1.7), Goal(("packed_prefill",), 0.9, 0.9))
 _HOPPER = (
     Goal(("square", "prefill"), 1.00, 0.93),
     Goal(("square", "prefill"), 1.03, 0.97),
@@ -38,11 +39,13 @@ _HOPPER = (
     Goal(("gelu",), 1.10),
     Goal(("swiglu",), 1.10),
     Goal(("int4",), 2.5),
+    *_PACKED,
     *_HOST,
 )
 _BLACKWELL = (
     Goal(("square", "prefill"), 1.00),
     *(Goal((each,), 1.00) for each in ("decode", "middle", "irregular", "float8", "int8", "mxfp8", "nvfp4")),
+    *_PACKED,
     *_HOST,
 )
 
@@ -65,7 +68,7 @@ def model_shapes() -> list[Shape]:
 def verdicts(chip: Chip, rows: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """A goal is judged only if every one of its shapes has a ratio, against all the forms of its peer."""
     shapes = shipped_shapes(chip)
-    for goal in _HOPPER if chip.has_wgmma else _BLACKWELL if chip.has_tcgen05 else ():
+    for goal in _HOPPER if chip.has_wgmma else _BLACKWELL if chip.has_tcgen05 else _PACKED:
         if not (own := [row for row in rows if row["suite"] in goal.suites]):
             continue
         firsts = [peer for row in own for peer in row["peers"][:1] if "ratio" in peer and not peer["failures"]]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tirx_cuda.backend.chips import Chip
 from tirx_cuda.schedules.elementwise.precision import HALVES
 from tirx_cuda.schedules.formats.block_scaled import FLOAT8
+from tirx_cuda.schedules.formats.packed import PackedFormat
 from tirx_cuda.schedules.gemm.problem import Gemm
 from tirx_cuda.tuning.arena import Contender, Run
 from tirx_cuda.tuning.shapes import Shape
@@ -81,6 +82,8 @@ def peers_of(shape: Shape, chip: Chip, packages: frozenset[str]) -> Iterator[Pee
         return
     elif is_half and problem.b_dtype == "int4" and problem.a_scale is None and problem.scale_depth:
         yield in_torch("cuBLAS 16-bit", "decoded")
+    elif is_half and isinstance(problem.b.format, PackedFormat) and not problem.reordered_k:
+        yield in_torch("cuBLAS 16-bit", "unpacked")
     elif problem.dtype == problem.b_dtype == "int8" and problem.out_dtype == "int32" and scales == (None, None):
         yield in_torch("_int_mm", "_int_mm")
     elif (problem.dtype in FLOAT8 and scales in _SCALED_MM) or (

@@ -16,6 +16,7 @@ from tirx_cuda.schedules.core.checks import dtype_name
 from tirx_cuda.schedules.core.operand import Array
 from tirx_cuda.schedules.core.workload import Workload
 from tirx_cuda.schedules.formats.block_scaled import FLOAT4
+from tirx_cuda.schedules.gemm import reference
 from tirx_cuda.tuning import gpu
 from tirx_cuda.tuning.shapes import Shape
 
@@ -60,6 +61,13 @@ def _decoded(shape: Shape, tensors: dict[str, Any]) -> Operation:
     values = torch.stack([packed & 15, packed >> 4], -1).flatten(1).float() - problem.b_zero_point
     scales = tensors["b_scale"].float().repeat_interleave(problem.scale_depth, 1)[:, : problem.k]
     return torch.matmul, [tensors["a"], (values * scales).to(tensors["a"].dtype).mT]
+
+
+def _unpacked(shape: Shape, tensors: dict[str, Any]) -> Operation:
+    problem, a = shape.gemm, tensors["a"]
+    arguments = {name: to_numpy(each) for name, each in tensors.items()}
+    (weights,) = reference.scaled_values(problem, problem.b, arguments, "bnk", reference.concrete_extents(problem))
+    return torch.matmul, [a, torch.from_numpy(weights).to(a.device, a.dtype).contiguous().mT]
 
 
 def _int_mm(shape: Shape, tensors: dict[str, Any]) -> Operation:
@@ -114,6 +122,7 @@ def _compiled(shape: Shape, tensors: dict[str, Any]) -> Operation:
 OPERATIONS: dict[str, Callable[[Shape, dict[str, Any]], Operation]] = {
     "cuBLAS": _cublas,
     "decoded": _decoded,
+    "unpacked": _unpacked,
     "_int_mm": _int_mm,
     "_scaled_mm": _scaled_mm,
     "_grouped_mm": _grouped_mm,

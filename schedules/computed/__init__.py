@@ -2,4 +2,4 @@
 
 from ..core.registry import Part
 
-COMPUTED_PARTS: tuple[Part, ...] = ()
+COMPUTED_TEMPLATES: tuple[Part, ...] = ()

@@ -39,7 +39,7 @@ class Operand:
         """None stands for an extent that is None."""
         sizes = [(extents[axis], self.block(axis)) for axis in self.axes]
         shape = [size if block == 1 or size is None else ceil_div(size, block) for size, block in sizes] or [1]
-        return tuple(shape) if self.per_block == 1 else (*shape[:-1], shape[-1] * self.per_block)
+        return tuple(shape) if self.per_block == 1 or shape[-1] is None else (*shape[:-1], shape[-1] * self.per_block)
 
     def coordinates(self, **indices: Expr) -> list[Expr]:
         """The problem's indices as those of this operand's tensor map."""

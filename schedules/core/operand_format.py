@@ -17,8 +17,9 @@ class OperandFormat(ABC):
     bits: int
     is_packed = False  # stored as uint8 along K, from the lowest bit up
     block_scales: tuple[str, ...] = ()  # the float scales along K that it takes, as "<rows>x<depth>"
-    is_weight_only = False  # only B can have it, and the kernel decodes it into registers of A's type
-    decode_registers = 0  # what each thread needs for that
+    needs_groups = False  # or else its scale may also be None, "tensor" or "row"
+    is_weight_only = False  # only B can have it, and only in the kernels that are written for that
+    decode_registers = 0  # what each thread needs, if it decodes it
 
     @abstractmethod
     def meets(self, a: "OperandFormat") -> bool:
@@ -35,6 +36,13 @@ class OperandFormat(ABC):
     def with_zero_point(self, zero_point: int) -> "OperandFormat":
         require_choice("b_zero_point", zero_point, (8,))  # the default, which only int4 gives a meaning
         return self
+
+    def scale_dtype(self, a_dtype: str) -> str:
+        return "float32"
+
+    def sum_factor(self, a_dtype: str) -> float:
+        """A power of two by which it reaches the tensor cores too small, and which the epilogue makes up for."""
+        return 1.0
 
     def transform(self, tile: Tile, cta: Cta, k: int, length: int, dtype: str) -> Tile | RegisterOperand:
         """What wgmma takes as its A, for `length` elements from `k` on of a tile's 64 rows."""

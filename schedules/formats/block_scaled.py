@@ -23,12 +23,14 @@ class Scaling(NamedTuple):
     dtype: str
     elements: tuple[str, ...]
 
-    def operand(self, name: str, axes: str, layout: str, k: int) -> Operand:
+    def operand(self, name: str, axes: str, layout: str, k: int | None) -> Operand:
         """The scales of a matrix whose last axes are its rows and K."""
         outer = (1,) * (len(axes) - 2)
         if layout == "blocked":
             return Operand(name, self.dtype, axes, 16, (*outer, TILE_ROWS, TILE_COLUMNS * self.block), TILE_BYTES)
-        return Operand(name, self.dtype, axes, math.gcd(16, k // self.block), (*outer, 1, self.block))
+        return Operand(
+            name, self.dtype, axes, 1 if k is None else math.gcd(16, k // self.block), (*outer, 1, self.block)
+        )
 
 
 SCALINGS = {

@@ -13,11 +13,12 @@ STEP_DEPTH = 16  # of K, in one MMA
 
 
 def pairs_of(codes: Array) -> Array:
-    """From [..., N, K] to [..., N / 16, K / 64, lane, pair, 2], padded with zeros. An MMA takes four pairs."""
+    """From bytes of [..., N, K] to [..., N / 16, K / 64, lane, pair, 2], padded with zeros. An MMA takes 4 pairs."""
     *outer, rows, depth = (padded := _padded(codes, BLOCK_ROWS, BLOCK_DEPTH)).shape
-    # A row is (half, lane / 4), and a column is (step, half, lane % 4, element).
-    split = padded.reshape(-1, 2, 8, depth // BLOCK_DEPTH, 4, 2, 4, 2).transpose(0, 3, 2, 6, 4, 5, 1, 7)
-    return split.reshape(*outer, rows // BLOCK_ROWS, depth // BLOCK_DEPTH, 32, 16, 2)
+    # A row is (half, lane / 4), and a pair along K is (step, half, lane % 4).
+    split = np.ascontiguousarray(padded).view(np.uint16).reshape(-1, 2, 8, depth // BLOCK_DEPTH, 4, 2, 4)
+    ordered = np.ascontiguousarray(split.transpose(0, 3, 2, 6, 4, 5, 1)).view(np.uint8)
+    return ordered.reshape(*outer, rows // BLOCK_ROWS, depth // BLOCK_DEPTH, 32, 16, 2)
 
 
 def codes_of(pairs: Array) -> Array:

@@ -7,16 +7,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ...errors import InvalidArgumentError
-from ...nvgpu import Cta, Tile
+from ...nvgpu import Tile
 from ...nvgpu.packing import load_shared
-from ...nvgpu.sm90.wgmma import RegisterOperand
 from ...nvgpu.statements import Expr, cast, nvvm, variable
 from ..core.checks import require_choice
+from .packed import AND_THEN_OR, fma, pair_constant
 from .weight_only import WeightFormat
 
 # The bits of 1024 and of 128: floats whose last bit of mantissa counts one.
 _BIASES = {"float16": 0x6400, "bfloat16": 0x4300}
-_AND_THEN_OR = 0xEA
 
 
 def pack_int4(weights: ArrayLike, zero_point: int = 8) -> NDArray[np.uint8]:
@@ -53,19 +52,19 @@ class Int4(WeightFormat):
     def table(self) -> ArrayLike:
         return np.arange(16) - self.zero_point
 
-    def transform(self, tile: Tile, cta: Cta, k: int, length: int, dtype: str) -> RegisterOperand:
+    def registers(self, tile: Tile, first_row: Expr, lane: Expr, k: int, length: int, dtype: str) -> list[list[Expr]]:
         """The same as by `decode`, but two weights at a time, by writing them into the mantissas of a pair."""
-        row, bias = cta.warp % 4 * 16 + cta.lane // 4, _BIASES[dtype]
-        selector = variable(0x4440 + cta.lane % 4, "selector")  # the thread's pair is this byte of each word
+        row, bias = first_row + lane // 4, _BIASES[dtype]
+        selector = variable(0x4440 + lane % 4, "selector")  # the thread's pair is this byte of each word
 
         def pair(word: Expr) -> Expr:
             # The product puts the two nibbles 16 bits apart, and does so outside the busier integer pipe.
             spread = nvvm.prmt(word, 0, selector) * cast(0x1001, "uint32")
-            biased = nvvm.lop3(cast(spread, "uint32"), 0x000F000F, bias * 0x10001, table=_AND_THEN_OR)
-            return nvvm.sub(cast(biased, "uint32"), (bias + self.zero_point) * 0x10001, dtype=dtype)
+            biased = nvvm.lop3(cast(spread, "uint32"), 0x000F000F, bias * 0x10001, table=AND_THEN_OR)
+            return fma(biased, pair_constant(dtype, 1), (0x8000 + bias + self.zero_point) * 0x10001, dtype=dtype)
 
         steps = []
         for start in range(k, k + length, 32):
             upper, lower = (load_shared(tile.address_of(row + down, start // 2), 16, "uint8") for down in (0, 8))
             steps += [[pair(words[at + right]) for right in range(2) for words in (upper, lower)] for at in (0, 2)]
-        return [steps]
+        return steps

@@ -26,13 +26,16 @@ class PackedFormat(OperandFormat):
     """A weight is its code's value, less its group's zero point, times its group's scale, rounded to A's type."""
 
     is_packed = is_weight_only = True
-    needs_groups = False  # or else `b_scale` may also be None, "tensor" or "row"
     has_row_scale = False  # groups' scales are relative to a float32 for each row, which keeps them in range
-    decode_instructions: int  # for the 8 weights that a thread has in an MMA
+    group_instructions = 8  # to load a group's scales, and make its `factors`
 
     @abstractmethod
     def group_dtypes(self, dtype: str) -> list[str]:
         """The type of a scale, and that of a zero point if there are any, beside an A of `dtype`."""
+
+    @abstractmethod
+    def decode_instructions(self, dtype: str) -> int:
+        """For the 8 weights that a thread has in an MMA."""
 
     @abstractmethod
     def scaled(self, codes: Array, groups: list[Array]) -> Array:
@@ -81,8 +84,9 @@ class PackedFormat(OperandFormat):
 
     def pack(self, codes: Array) -> Array:
         """From the uint8 of [..., N, K], one for each weight."""
-        pairs = order.pairs_of(codes)
-        placed = (self.placed(pairs[..., at :: self.fields, :].astype(np.uint16), at) for at in range(self.fields))
+        pairs = order.pairs_of(codes).view(np.uint16)  # NumPy picks whole pairs much faster than their halves
+        fields = (np.ascontiguousarray(pairs[..., at :: self.fields, :]).view(np.uint8) for at in range(self.fields))
+        placed = (self.placed(each.astype(np.uint16), at) for at, each in enumerate(fields))
         return order.words_of(np.asarray(sum(placed)))
 
     def unpack(self, words: Array) -> Array:

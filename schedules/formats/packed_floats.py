@@ -53,7 +53,9 @@ class PackedFloat8(PackedFloats):
     element: str
     bits = 8
     block_scales = ("1x32", "1x64", "1x128")
-    decode_instructions = 20
+
+    def decode_instructions(self, dtype: str) -> int:
+        return 20
 
     def group_dtypes(self, dtype: str) -> list[str]:
         return ["float32"]
@@ -88,7 +90,10 @@ class PackedFloat4(PackedFloats):
     """A scale is a byte from which one or two instructions make the 16-bit factor, with the shortfall in it."""
 
     element, bits = FLOAT4, 4
-    needs_groups = True
+    needs_groups, group_instructions = True, 4
+
+    def decode_instructions(self, dtype: str) -> int:
+        return 15 if dtype == "bfloat16" else 17
 
     def group_dtypes(self, dtype: str) -> list[str]:
         return ["uint8"]
@@ -107,7 +112,6 @@ class PackedFloat4(PackedFloats):
 
 class PackedMxfp4(PackedFloat4):
     name, block_scales = "packed_mxfp4", ("1x32",)
-    decode_instructions = 17
 
     def scaled(self, codes: Array, groups: list[Array]) -> Array:
         return np.ldexp(self.code_values(codes), groups[0].astype(np.int32) - MX_BIAS)
@@ -130,7 +134,6 @@ class PackedNvfp4(PackedFloat4):
     """With five bits of exponent, every e4m3 but 0 is normal. A group whose scale was 0 has codes of 0."""
 
     name, block_scales = "packed_nvfp4", ("1x16",)
-    decode_instructions = 19
 
     def scaled(self, codes: Array, groups: list[Array]) -> Array:
         scales = (groups[0].astype(np.uint16) << 7).view(np.float16)

@@ -24,6 +24,9 @@ from .packed import (
 _FLOAT16_BIASES = {0: 0x6400, 4: 0x5400}
 # bfloat16 has too short a mantissa for that, but its 256 least values count in steps of 2 ** -133.
 _LARGEST_POWER, _STEP = 2.0**127, 2.0**-6
+_HEADROOM = 2.0**32
+LARGEST_SCALE = 2.0**26
+"""Times 2 ** 133, and over the headroom, it is still a bfloat16."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,6 @@ class PackedIntegers(PackedFormat):
     bits: int
     has_zero_points: bool
     block_scales = tuple(f"1x{size}" for size in GROUPS)
-    decode_instructions = 13
 
     @property
     def needs_groups(self) -> bool:  # type: ignore[override]
@@ -43,6 +45,12 @@ class PackedIntegers(PackedFormat):
     @property
     def middle(self) -> int:
         return 1 << self.bits - 1
+
+    def sum_factor(self, a_dtype: str) -> float:
+        return _HEADROOM if self._is_fused(a_dtype) else 1.0
+
+    def decode_instructions(self, dtype: str) -> int:
+        return (9 if self._is_fused(dtype) else 13) + self.bits // 8
 
     def group_dtypes(self, dtype: str) -> list[str]:
         return [dtype, *["uint8"] * self.has_zero_points]
@@ -61,6 +69,10 @@ class PackedIntegers(PackedFormat):
     def factors(self, groups: Sequence[Sequence[Expr]], index: int, dtype: str) -> Factors:
         """The zero point, negated and in the units of its row's field, and the scale in those units."""
         at = self._position(1)
+        if self._is_fused(dtype):
+            units = _LARGEST_POWER / _STEP / _HEADROOM
+            factors = pair_constant(dtype, -self.middle / _HEADROOM), pair_constant(dtype, units, units / 2**at)
+            return by_row(*(fma(groups[0][index], each, dtype=dtype) if groups else each for each in factors))
         zeros = byte_pair(groups[1], index) if self.has_zero_points else cast(self.middle * BOTH_HALVES, "uint32")
         zeros = nvvm.prmt(zeros, shifted(zeros, at), 0x7610) if at else zeros
         if dtype == "float16":
@@ -73,12 +85,18 @@ class PackedIntegers(PackedFormat):
     def decode(self, word: Expr, field: int, factors: Sequence[Expr], dtype: str) -> Expr:
         at, (zero, *scale) = self._position(field), factors
         word, mask = shifted(word, at - field * self.bits), ((1 << self.bits) - 1 << at) * BOTH_HALVES
+        if self._is_fused(dtype):
+            return fma(word & cast(mask, "uint32"), scale[0], zero, dtype=dtype)
         if dtype == "float16":
             biased = nvvm.lop3(word, mask, _FLOAT16_BIASES[at] * BOTH_HALVES, table=AND_THEN_OR)
             centred = nvvm.add(cast(biased, "uint32"), zero, dtype=dtype)
         else:
             centred = fma(word & cast(mask, "uint32"), pair_constant(dtype, _LARGEST_POWER), zero, dtype=dtype)
         return fma(centred, scale[0], dtype=dtype) if scale else centred
+
+    def _is_fused(self, dtype: str) -> bool:
+        """The middle code times a scale is exact, so one fma can subtract and scale, if the exponents reach."""
+        return dtype == "bfloat16" and not self.has_zero_points
 
     def _position(self, field: int) -> int:
         """Where a code lies in its byte, and stays."""

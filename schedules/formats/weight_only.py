@@ -42,6 +42,9 @@ class WeightFormat(OperandFormat):
     def meets(self, a: OperandFormat) -> bool:
         return a.name in HALVES
 
+    def scale_dtype(self, a_dtype: str) -> str:
+        return a_dtype
+
     def random(self, generator: np.random.Generator, shape: Sequence[int], exact: bool) -> Array:
         return generator.integers(0, 256, (*shape[:-1], shape[-1] * self.bits // 8), np.uint8)
 
@@ -51,15 +54,18 @@ class WeightFormat(OperandFormat):
         return values.reshape(*stored.shape[:-1], stored.shape[-1] * 8 // self.bits)
 
     def transform(self, tile: Tile, cta: Cta, k: int, length: int, dtype: str) -> RegisterOperand:
-        """In each step of 16, a thread has two neighbours in each half of K, of two rows that are 8 apart."""
-        row, mask = cta.warp % 4 * 16 + cta.lane // 4, cast((1 << self.bits) - 1, "uint32")
+        return [self.registers(tile, cta.warp % 4 * 16, cta.lane, k, length, dtype)]
+
+    def registers(self, tile: Tile, first_row: Expr, lane: Expr, k: int, length: int, dtype: str) -> list[list[Expr]]:
+        """Of a warp's 16 rows. In each step of 16, a thread has two neighbours in each half of K, of two rows."""
+        row, mask = first_row + lane // 4, cast((1 << self.bits) - 1, "uint32")
 
         def pair(down: int, start: int) -> Expr:
-            bit = (start + cta.lane % 4 * 2) * self.bits
+            bit = (start + lane % 4 * 2) * self.bits
             (loaded,) = load_shared(tile.address_of(row + down, bit // 8), max(1, self.bits // 4), "uint8")
             codes = variable(cast(loaded, "uint32") >> cast(bit % 8, "uint32"), "codes")
             values = [self.decode(codes & mask), self.decode(codes >> cast(self.bits, "uint32") & mask)]
             return pack(values, dtype)[0]
 
         starts = range(k, k + length, 16)
-        return [[[pair(down, start + half) for half in (0, 8) for down in (0, 8)] for start in starts]]
+        return [[pair(down, start + half) for half in (0, 8) for down in (0, 8)] for start in starts]

@@ -120,6 +120,8 @@ class FusedEpilogue:
         problem, work = self._problem, self._work
         values = {name: each[at % len(each)] for name, each in (self._constants | loaded).items()}
         for index, weights in enumerate(problem.weights):
+            if (factor := weights.format.sum_factor(problem.dtype)) != 1:
+                sums[index] = sums[index] * factor
             for scale in (problem.a.outer_scale, weights.outer_scale):
                 if scale:
                     sums[index] = cast(sums[index], "float32") * values[scale.name]

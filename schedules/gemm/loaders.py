@@ -13,7 +13,7 @@ from .operands import Matrix
 from .problem import Gemm
 from .tile_schedulers import WorkTile
 
-_EVICT_FIRST = 0x12F0000000000000  # the cache policy that createpolicy gives for it
+EVICT_FIRST = 0x12F0000000000000  # the cache policy that createpolicy gives for it
 
 
 class Loader(ABC):
@@ -83,7 +83,7 @@ class TmaLoader(MatrixLoader):
             self._origin(work, k, first),
             barrier,
             multicast=cast((1 << self._sharers) - 1, "uint16") if self._sharers > 1 else None,
-            cache_policy=cast(_EVICT_FIRST, "uint64") if self._is_read_once else None,
+            cache_policy=cast(EVICT_FIRST, "uint64") if self._is_read_once else None,
             cta_group=CTAGroupKind.CG_2 if self._pair else CTAGroupKind.CG_NONE,
         )
 

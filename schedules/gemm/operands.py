@@ -18,6 +18,8 @@ from ..formats.block_scaled import FLOAT4, FLOAT8, PADDED_ALIGNMENT, SCALE_LAYOU
 from ..formats.dense import INT8
 from ..formats.fragment_order import BLOCK_DEPTH, BLOCK_ROWS
 from ..formats.packed import PackedFormat
+from ..formats.plain_weights import PLAIN_WEIGHTS
+from ..formats.sparse import SparseFormat
 from .epilogue import Epilogue
 
 _OUT_DTYPES = (*HALVES, "float32", "int32", *FLOAT8, *INT8)
@@ -33,6 +35,7 @@ class Matrix(Operand):
     block_scale: Operand | None  # it changes along K, and is stored [rows, K blocks] whatever the matrix's layout
     outer_scale: Operand | None  # it does not, so the epilogue applies it
     is_padded: bool  # TMA gives each of its sub-byte elements a whole byte of shared memory
+    metadata: Operand | None = None  # the places of a sparse one's elements
 
     @property
     def is_k_major(self) -> bool:
@@ -88,6 +91,7 @@ class GemmOperands(Problem):
         require_choice("dtype", self.dtype, [name for name, each in formats().items() if not each.is_weight_only])
         settle("b_dtype", dtype_name(self.b_dtype) or self.dtype)
         partners = [name for name, each in formats().items() if each.meets(formats()[self.dtype])]
+        partners += PLAIN_WEIGHTS if self.dtype in HALVES else ()
         require_choice(f"With dtype {self.dtype}, b_dtype", self.b_dtype, partners)
         settle("out_dtype", dtype_name(self.out_dtype) or self._default_out_dtype())
         require_choice("out_dtype", self.out_dtype, _OUT_DTYPES)
@@ -134,15 +138,16 @@ class GemmOperands(Problem):
             )
 
     def _check_scales(self) -> None:
-        a, b, dtypes = formats()[self.dtype], formats()[self.b_dtype], {self.dtype, self.b_dtype}
+        a, b, dtypes = formats()[self.dtype], b_format(self.dtype, self.b_dtype), {self.dtype, self.b_dtype}
         scalings = [name for name, scaling in SCALINGS.items() if dtypes <= set(scaling.elements)]
-        others = () if dtypes & SUB_BYTE.keys() else (*_WHOLE_SCALES, *a.block_scales[:1])
+        along_k = () if b.is_weight_only else a.block_scales[:1]
+        others = () if dtypes & SUB_BYTE.keys() and not b.is_weight_only else (*_WHOLE_SCALES, *along_k)
         require_choice(f"With {' and '.join(sorted(dtypes))}, a_scale", self.a_scale, (*others, *scalings))
         if self.scaling:
             self._check_block_scaling(self.scaling)
         else:
             context = f"With b_dtype {self.b_dtype} and a_scale {self.a_scale!r}"
-            whole = () if isinstance(b, PackedFormat) and b.needs_groups else _WHOLE_SCALES
+            whole = () if b.needs_groups else _WHOLE_SCALES
             require_choice(f"{context}, b_scale", self.b_scale, (*whole, *b.block_scales))
             for name in ("a_scale_layout", "b_scale_layout", "tensor_scales"):
                 require_choice(f"Without mx or nvfp4 scales, {name}", getattr(self, name), (getattr(type(self), name),))
@@ -151,8 +156,10 @@ class GemmOperands(Problem):
         elif b.is_weight_only and (not self.b_layout.endswith("nk") or (self.k or 0) % 32):
             raise InvalidArgumentError(
                 f'{b.name} weights need b_layout="nk" and a K that is a multiple of 32, '
-                f"not {self.b_layout!r} and {self.k}."
+                f"not {self.b_layout!r} and {self.k}. Or store them as [N, K] and pass .T, or use tirx_cuda.repack."
             )
+        if isinstance(b, SparseFormat) and not self.k:
+            raise InvalidArgumentError(f"k is {self.k}, but sparse weights need it to be given, and positive.")
         if self.reordered_k and not isinstance(b, PackedFormat):
             raise InvalidArgumentError(f"reordered_k is for repacked weights, and b_dtype is {b.name}.")
         if self.fast_accumulate and (self.dtype not in FLOAT8 or self.scale_depth):
@@ -182,9 +189,9 @@ class GemmOperands(Problem):
         require_choice("b_scale_layout", self.b_scale_layout, SCALE_LAYOUTS)
         if self.grouping == "contiguous":
             require_choice("A contiguous group starts at any row, so a_scale_layout", self.a_scale_layout, ("plain",))
-        if self.k is None or self.k % scaling.block:
+        if (self.k or 0) % scaling.block:
             raise InvalidArgumentError(
-                f"k is {self.k}, but with {self.a_scale} scales it must be given, and a multiple of {scaling.block}."
+                f"k is {self.k}, but with {self.a_scale} scales it must be a multiple of {scaling.block}."
             )
         for name, dtype, layout in (("a", self.dtype, self.a_layout), ("b", self.b_dtype, self.b_layout)):
             if dtype in SUB_BYTE and not layout.endswith("k"):
@@ -231,7 +238,8 @@ class GemmOperands(Problem):
     def weights(self) -> tuple[Matrix, ...]:
         """B, or the two of a gated epilogue."""
         names = ("b", "b2") if self.epilogue and self.epilogue.gated else ("b",)
-        format, scale = formats()[self.b_dtype].with_zero_point(self.b_zero_point), (self.b_scale, self.b_scale_layout)
+        format = b_format(self.dtype, self.b_dtype).with_zero_point(self.b_zero_point)
+        scale = self.b_scale, self.b_scale_layout
         return tuple(self._matrix(name, "n", format, self.b_layout, self.b_alignment, *scale) for name in names)
 
     @property
@@ -267,12 +275,18 @@ class GemmOperands(Problem):
         scales.sort(key=lambda scale: scale.name.endswith("_tensor_scale"))
         sizes = [self.group_sizes] if self.grouping else []
         order = [self.k_order] if self.reordered_k else []
-        return (*self.matrices, *scales, *order, *sizes, *self.epilogue_inputs, self.out)
+        metadata = [each.metadata for each in self.weights if each.metadata]
+        return (*self.matrices, *metadata, *scales, *order, *sizes, *self.epilogue_inputs, self.out)
 
     def stricter_alignments(self) -> Iterator[tuple[Operand, int, str]]:
         for matrix in self.matrices:
-            if matrix.is_padded and self.k:
+            if matrix.is_padded and self.k != 0:
                 yield matrix, PADDED_ALIGNMENT, "TMA needs that of 6-bit and mixed-width operands."
+
+    def ragged_operands(self) -> tuple[Operand, ...]:
+        """Blocked scales are padded, so they have whole vectors at any K."""
+        scales = [each.block_scale for each in self.matrices if each.has_blocked_scales]
+        return tuple(each for each in super().ragged_operands() if each not in scales)
 
     def for_any_length(self) -> Self:
         ragged = {operand.name for operand in self.ragged_operands()}
@@ -289,13 +303,13 @@ class GemmOperands(Problem):
         """`kind` and `layout` are those of its scales."""
         batch, (count, stored) = "b" * ("b" in axes), format.packing
         scale_name, scale_axes = f"{name}_scale", f"{batch}{axis}k"
-        scale_dtype = self.dtype if format.is_weight_only else "float32"
+        scale_dtype = format.scale_dtype(self.dtype)
         block_scale = outer_scale = None
         blocks = (*[1] * (len(axes) - 1), count) if format.is_packed else ()
         if isinstance(format, PackedFormat):
-            blocks, stored, scale_dtype = (*blocks[:-2], BLOCK_ROWS, BLOCK_DEPTH), format.block_words, "float32"
+            blocks, stored = (*blocks[:-2], BLOCK_ROWS, BLOCK_DEPTH), format.block_words
         if self.scaling:
-            block_scale = self.scaling.operand(scale_name, scale_axes, layout, self.k or 0)
+            block_scale = self.scaling.operand(scale_name, scale_axes, layout, self.k)
             outer_scale = Operand(f"{name}_tensor_scale", "float32", batch) if self.tensor_scales else None
         elif kind in _WHOLE_SCALES:
             outer_scale = Operand(scale_name, scale_dtype, batch + axis * (kind == "row")) if kind else None
@@ -316,5 +330,11 @@ class GemmOperands(Problem):
             axis=axis,
             block_scale=block_scale,
             outer_scale=outer_scale,
-            is_padded=format.name in SUB_BYTE and not self.dtype == self.b_dtype == FLOAT4,
+            is_padded=format.name in SUB_BYTE and bool(self.scaling) and not self.dtype == self.b_dtype == FLOAT4,
+            metadata=format.metadata_operand(f"{name}_metadata", axes) if isinstance(format, SparseFormat) else None,
         )
+
+
+def b_format(dtype: str, b_dtype: str) -> OperandFormat:
+    """What `b_dtype` means beside an A of `dtype`."""
+    return PLAIN_WEIGHTS[b_dtype] if dtype in HALVES and b_dtype in PLAIN_WEIGHTS else formats()[b_dtype]

@@ -32,12 +32,12 @@ class PartialSums:
     swap: bool
     epilogue: type[FusedEpilogue] = FusedEpilogue
 
-    def write(self, sums: Sequence[Fragment], first_row: Expr) -> None:
+    def write(self, sums: Sequence[Fragment], first_row: Expr, first_column: Expr = 0) -> None:
         for product, fragment in enumerate(sums):
             for block in range(fragment.blocks):
                 for group in unrolled(fragment.groups):
                     for half in range(2):
-                        row, column = first_row + fragment.row(block, half), fragment.column(group)
+                        row, column = first_row + fragment.row(block, half), first_column + fragment.column(group)
                         pair = [fragment[block, group, half, at] for at in range(2)]
                         targets = (
                             [(column + at, row, [pair[at]]) for at in range(2)] if self.swap else [(row, column, pair)]

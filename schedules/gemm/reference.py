@@ -21,6 +21,7 @@ from ..formats.block_scaled import TILE_COLUMNS
 from ..formats.fragment_order import pack_groups
 from ..formats.packed import PackedFormat
 from ..formats.quantizing import unpack_scales
+from ..formats.sparse import SparseFormat
 from .epilogue import Recipe
 from .operands import GemmOperands, Matrix
 
@@ -54,7 +55,9 @@ def _make(
         return drawn_group_sizes(problem, random, **extents)
     if operand == problem.k_order:
         return random.permuted(np.broadcast_to(np.arange(shape[-1], dtype=np.int32), shape), axis=-1).copy()
-    if isinstance(format := problem.b.format, PackedFormat) and operand.per_block > 1:
+    if isinstance(format := problem.b.format, SparseFormat) and operand.per_block > 1:
+        return format.random_metadata(random, [extents[axis] for axis in operand.axes])
+    if isinstance(format, PackedFormat) and operand.per_block > 1:
         group = problem.scale_depth or 1
         shape = (*shape[:-2], extents["n"], ceil_div(extents["k"], group))
         return pack_groups(format.random_groups(random, shape, problem.dtype, exact), group)
@@ -81,15 +84,17 @@ def _spread(operand: Operand, array: Any, axes: str, extents: Mapping[str, int])
     return values[tuple(slice(None) if axis in own else None for axis in axes)]
 
 
-def _matrix(
+def scaled_values(
     problem: GemmOperands, matrix: Matrix, arguments: Mapping[str, Any], axes: str, extents: Mapping[str, int]
 ) -> Array:
-    """Its values, scaled."""
+    """A matrix in float64, with those axes."""
     stored, scales = np.asarray(arguments[matrix.name]), [matrix.block_scale, matrix.outer_scale]
     if isinstance(matrix.format, PackedFormat):
         groups = np.asarray(arguments[along_k.name]) if (along_k := scales.pop(0)) else None
         unpacked = matrix.format.weights(stored, groups, problem.scale_depth, problem.dtype)
         unpacked = unpacked[..., : extents["n"], : extents["k"]]
+    elif isinstance(matrix.format, SparseFormat) and matrix.metadata:
+        unpacked = matrix.format.unpack(stored, np.asarray(arguments[matrix.metadata.name]))
     else:
         unpacked = matrix.format.values(stored)
     values = _spread(replace(matrix, blocks=()), unpacked, axes, extents).astype(np.float64)
@@ -105,12 +110,13 @@ def _matrix(
 
 def expected(problem: GemmOperands, arguments: Mapping[str, Any]) -> Array:
     """The output in float64, not rounded. Rows that no group has are NaN, and a kernel leaves them as they were."""
-    extents = {"b": 1, "k": problem.k or 0}
+    count, stored = problem.a.format.packing
+    extents = {"b": 1, "k": problem.k or np.shape(arguments["a"])[-1] // stored * count}
     for operand in reversed(problem.operands):
         shape = zip(operand.axes, np.shape(arguments[operand.name]), strict=False)
         extents |= {axis: size for axis, size in shape if operand.block(axis) == 1}
-    a = _matrix(problem, problem.a, arguments, "bmk", extents)
-    weights = [_matrix(problem, b, arguments, "bkn", extents) for b in problem.weights]
+    a = scaled_values(problem, problem.a, arguments, "bmk", extents)
+    weights = [scaled_values(problem, b, arguments, "bkn", extents) for b in problem.weights]
     inputs = [_spread(each, arguments[each.name], "bmn", extents) for each in problem.epilogue_inputs]
     result = np.full(problem.out.shape(extents), np.nan)
     finish, start = _epilogue(problem), 0

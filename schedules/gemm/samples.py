@@ -3,7 +3,7 @@
 from typing import Any
 
 from ...backend.chips import Chip
-from ..formats.block_scaled import FORMATS
+from ..formats.block_scaled import FLOAT4, FORMATS
 from .epilogue import Epilogue
 
 _E4M3 = "float8_e4m3fn"
@@ -19,12 +19,19 @@ _VARIANTS: dict[str, dict[str, Any]] = {
     "float8 e5m2, fast": {"dtype": "float8_e5m2", "fast_accumulate": True},
     "float8, block scales": {"dtype": _E4M3, "a_scale": "1x128", "b_scale": "128x128"},
     "int4": {"b_dtype": "int4", "b_scale": "1x128"},
+    "groups of int4": {"b_dtype": "int4", "b_scale": "1x32", **_CONTIGUOUS},
     "repacked int4": {"b_dtype": "packed_int4", "b_scale": "1x128"},
     "repacked uint4, few rows": {"m": 5, "dtype": "float16", "b_dtype": "packed_uint4", "b_scale": "1x32"},
     "repacked uint8, reordered K": {"b_dtype": "packed_uint8", "b_scale": "1x64", "reordered_k": True},
     "repacked float8": {"b_dtype": f"packed_{_E4M3}", "b_scale": "1x128"},
     "repacked NVFP4": {"dtype": "float16", "b_dtype": "packed_nvfp4", "b_scale": "1x16"},
     "repacked MXFP4, groups": {"b_dtype": "packed_mxfp4", "b_scale": "1x32", **_CONTIGUOUS},
+    "float8 weights": {"b_dtype": _E4M3, "b_scale": "128x128"},
+    "MXFP4 weights": {"b_dtype": FLOAT4, "b_scale": "1x32"},
+    "2:4 sparse": {"b_dtype": "sparse_bfloat16"},
+    "2:4 sparse int8, few rows": {"m": 5, "dtype": "int8", "b_dtype": "sparse_int8"},
+    "2:4 sparse float8, groups": {"dtype": _E4M3, "b_dtype": f"sparse_{_E4M3}", "b_scale": "row", **_CONTIGUOUS},
+    "mxfp8 x mxfp4": {"k": 320, "dtype": _E4M3, "b_dtype": FLOAT4, "a_scale": "mx", "b_scale": "mx"},
     **{name: {"dtype": each.dtype, "a_scale": each.scale, "b_scale": each.scale} for name, each in FORMATS.items()},
     "batched": {"batch": 2, "a_layout": "bmk", "b_layout": "bnk"},
     "contiguous groups": _CONTIGUOUS,

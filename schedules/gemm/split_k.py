@@ -15,7 +15,7 @@ from ...backend.chips import Chip
 from ...nvgpu import Cta
 from ...nvgpu.statements import ceil_div
 from ..core.template import Config, OutOfScope
-from ..formats.packed import PackedFormat
+from ..formats.weight_only import WeightFormat
 from .cost import Effort, Model
 from .partial_sums import PartialSums, partial_bytes
 from .problem import Gemm
@@ -89,8 +89,8 @@ class SplitKTemplate(GemmTemplate[SplitKConfigT]):
         return config.swap and (problem.m is None or problem.m <= config.tile_m)
 
     def objections(self, problem: Gemm, config: SplitKConfigT, chip: Chip) -> Iterator[str]:
-        if isinstance(problem.b.format, PackedFormat):
-            yield OutOfScope(f"{problem.b_dtype} weights have templates of their own, such as HopperPackedConfig's")
+        if problem.b.format.is_weight_only and not isinstance(problem.b.format, WeightFormat):
+            yield OutOfScope(f"{problem.b_dtype} weights have templates of their own")
         yield from self.objections_to_mainloop(problem, config, chip)
         if problem.grouping:
             yield OutOfScope("a grid of one cluster for each tile cannot follow group sizes that are on the device")

@@ -78,4 +78,6 @@ def work_of(problem: GemmOperands, chip: Chip, arguments: Mapping[str, Any]) -> 
     peak = chip.flops_per_second * 2 / problem.a.size
     if problem.dtype == problem.b_dtype == FLOAT4:
         peak *= chip.float4_speedup
+    if problem.b.metadata:
+        peak *= 2
     return Work(flops, moved, flops / peak, moved / chip.memory_bytes_per_second)

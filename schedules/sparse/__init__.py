@@ -1,5 +1,6 @@
-"""GEMMs with 2:4 sparse weights."""
+"""The GEMMs for 2:4 sparse weights. Only an MMA's A can be sparse, so the weights take its rows."""
 
-from ..core.registry import Part
+from .sm90 import HopperSparseTemplate
+from .sm100 import BlackwellSparseTemplate
 
-SPARSE_PARTS: tuple[Part, ...] = ()
+SPARSE_TEMPLATES = (HopperSparseTemplate(), BlackwellSparseTemplate())

@@ -48,6 +48,14 @@ def test_clusters_take_any_routing_with_one_function(chip):
         assert len(ran) == 4
 
 
+def test_blackwell_swaps_the_sides_for_small_groups():
+    problem = replace(SMALL, tokens=30, intermediate=136, bias=True, down_layout="kn")
+    low = [BlackwellConfig(tile_m=tile_m, tile_n=128, stages=2) for tile_m in (16, 32)]
+    assert_exact_layer(problem, BlackwellExpertsConfig(up=low[0], down=low[1]), chip="b200")
+    mixtral = Experts(tokens=8, hidden=4096, intermediate=14336, experts=8, top_k=2)
+    assert best_config(mixtral, CHIPS["b200"]).up.tile_m < 128
+
+
 def test_several_ctas_sort_among_the_most_experts():
     problem = Experts(tokens=110, hidden=8, intermediate=8, experts=1024, top_k=10, activation="relu", gated=False)
     assert_exact_layer(problem, choices=np.random.default_rng(0).choice([0, 31, 32, 700, 1023, 1024], (110, 10)))

@@ -124,8 +124,8 @@ def test_grouped(simulated):
 
 
 def test_operators_without_a_gradient_say_so(simulated):
-    a, b, sizes = grouped_inputs()
-    out = ours.grouped_matmul(a.requires_grad_(), b, sizes)
+    a, b, a_scale, b_scale = scaled_inputs()
+    out = ours.scaled_matmul(a, b, a_scale.requires_grad_(), b_scale)
     with pytest.raises(InvalidArgumentError, match="no gradient"):
         out.sum().backward()
 

@@ -69,7 +69,8 @@ def drawn_layer(seed):
     name = ("h100", "b200")[seed % 2]
     chip = targets.chip_of(targets.resolve(target(name)))
     (template,) = templates_for(problem, chip)
-    up, down = (pick(*each) for each in template.rankings(problem, chip))
+    rankings = template.rankings(problem, chip)
+    up, down = (pick(*pick(each, [config for config in each if config.tile_m < 128])) for each in rankings)
     up = dataclasses.replace(up, stages=min(up.stages, pick(2, 3, 8)))
     margin, used = pick(0, 0, 1), min(problem.experts, 6)  # a few experts, among many that get no token
     names = np.concatenate([random.choice(problem.experts, used, replace=False), [-1, problem.experts] * margin])

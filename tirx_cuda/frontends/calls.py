@@ -41,6 +41,11 @@ def pose(given: dict[str, Description], options: Options) -> Call:
     _check_presence(given)
     packed = _take_packed(given := dict(given), options, options.packing) if options.packing else {}
     a, b = given["a"], given["b"]
+    if options.b_dtype in formats() and formats()[options.b_dtype].is_packed and dtype_of(b) in ("int32", "uint32"):
+        raise InvalidArgumentError(
+            f"b is {dtype_of(b)}, but {options.b_dtype} is packed in uint8. View its [N, K] words as bytes, or for a "
+            "checkpoint's layer, use tirx_cuda.repack."
+        )
     k = depth_of(a, -1, options.a_dtype)
     if k is None or k != depth_of(b, -2, options.b_dtype):
         rule = (
@@ -60,7 +65,7 @@ def pose(given: dict[str, Description], options: Options) -> Call:
         views.add(name, tensor, own, tensor.shape[-len(own) :])
     for name in given.keys() & {"b", "b2"} - packed.keys():
         views.add(name, given[name] if columns else with_axis(given[name], 0), "kn", (b.shape[-2:][0], n))
-    scale_fields, rowless = add_scales(views, given, options.b_dtype, options.group_size)
+    scale_fields, rowless = add_scales(views, given, options.b_dtype or dtype_of(b), options.group_size)
 
     fields: dict[str, Any] = {
         "dtype": options.a_dtype or dtype_of(a),
@@ -113,9 +118,9 @@ def _take_packed(
     """Takes out the tensors of repacked weights, each with its axes, and leaves `b` the shape that it stands for."""
     for name, default in (("a_dtype", None), ("b_dtype", None), ("b_zero_point", 8), ("group_size", None)):
         require_choice(f"With a PackedWeights, {name}", getattr(options, name), (default,))
-    if (dtype := dtype_of(given["a"])) not in (wanted := (packing.dtype,) if packing.dtype else HALVES):
-        way_out = f" Pass dtype={dtype!r} to repack." * (dtype in HALVES)
-        raise InvalidArgumentError(f"a is {dtype}, but these weights take {' or '.join(wanted)}.{way_out}")
+    if (dtype := dtype_of(given["a"])) not in packing.dtypes:
+        way_out = f" Pass dtype={dtype!r} to repack." * (dtype in HALVES and bool(packing.dtype))
+        raise InvalidArgumentError(f"a is {dtype}, but these weights take {' or '.join(packing.dtypes)}.{way_out}")
     packed = {}
     for name in [each for each in given if each == "k_order" or each.partition("_")[0] in ("b", "b2")]:
         is_vector = len(given[name].shape) < len(packing.shape)

@@ -1,6 +1,7 @@
 """`matmul`: a product in one call."""
 
 import functools
+import itertools
 import logging
 import operator
 from collections.abc import Callable, Hashable
@@ -25,6 +26,7 @@ from ..schedules.core.plan import Plan
 from ..schedules.core.registry import legal_configs, remembered, why_not
 from ..schedules.core.template import Config
 from .calls import Options, pose
+from .checkpoints.packed_weights import PackedWeights, unpacked_call
 from .compiling import cached_kernel, checked_plan
 from .tensors import Description, as_array, empty_like, fields_of
 
@@ -32,6 +34,7 @@ _log = logging.getLogger("tirx_cuda")
 _TENSORS = (
     *("a", "b", "bias", "out", "b2", "bias2", "residual", "group_sizes"),
     *("a_scale", "b_scale", "b2_scale", "a_tensor_scale", "b_tensor_scale", "b2_tensor_scale"),
+    *("b_row_scale", "b2_row_scale", "b_metadata", "b2_metadata", "k_order"),  # those of a `PackedWeights`
 )
 _OUT = _TENSORS.index("out")
 
@@ -75,6 +78,10 @@ def matmul(
     if not (has_no_scale and b2 is bias2 is residual is group_sizes is None):
         tensors += b2, bias2, residual, group_sizes
         tensors += a_scale, b_scale, b2_scale, a_tensor_scale, b_tensor_scale, b2_tensor_scale
+    if type(b) is PackedWeights or type(b2) is PackedWeights:
+        named = dict(itertools.zip_longest(_TENSORS, tensors))
+        packing = unpacked_call(named)
+        return multiply([*named.values()], (*options, packing), config, simulate, warm_up)
     return multiply(tensors, options, config, simulate, warm_up)
 
 
@@ -95,7 +102,7 @@ def multiply(
         None if out is None else fields_of("out", out),
     )
     if rest:
-        named = zip(_TENSORS[len(given) :], rest, strict=True)
+        named = zip(_TENSORS[len(given) :], rest, strict=False)
         given += tuple([None if each is None else fields_of(name, each) for name, each in named])
     simulated = None if simulate is None else targets.chip_of(targets.resolve(simulate))
     try:
@@ -118,6 +125,11 @@ def multiply(
 def _require_plain(options: dict[str, Any]) -> None:
     for name, value in options.items():
         if not isinstance(value, Hashable):
+            if name == "b_zero_point":
+                raise InvalidArgumentError(
+                    "b_zero_point must be one integer. For a zero point in each group, pass the layer's tensors to "
+                    "tirx_cuda.repack, and its result as b."
+                ) from None
             kind = (
                 "one of tirx_cuda.schedules' configs, such as HopperConfig(...)"
                 if name == "config"

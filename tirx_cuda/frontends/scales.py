@@ -9,6 +9,7 @@ from ..schedules.core.registry import formats
 from ..schedules.formats.block_scaled import SCALINGS
 from ..schedules.formats.quantizing import blocked_shape
 from ..schedules.formats.weight_only import GROUP_SIZES
+from ..schedules.gemm.operands import b_format
 from .tensors import Description, dtype_of
 from .views import Views, with_axis
 
@@ -20,10 +21,13 @@ Kind = tuple[str, str | None]
 
 
 def add_scales(
-    views: Views, given: dict[str, Description], b_dtype: str | None, group_size: int | None
+    views: Views, given: dict[str, Description], b_dtype: str, group_size: int | None
 ) -> tuple[dict[str, Any], list[str]]:
     """Returns the fields of the `Gemm`, and the names of the scales that have no element for each row."""
-    is_grouped = b_dtype in formats() and formats()[b_dtype].is_weight_only and "b_scale" in given
+    format = b_format(dtype_of(given["a"]), b_dtype) if b_dtype in formats() else None
+    is_grouped = format is not None and format.is_weight_only and "b_scale" in given
+    if format and is_grouped and len(format.block_scales) == 1:
+        group_size = group_size or _depth((format.block_scales[0], None))
     context = "" if is_grouped else "Without the scales of weights such as int4, "
     require_choice(f"{context}group_size", group_size, (None, *GROUP_SIZES * is_grouped))
     names = [name for name in ("a_scale", "b_scale", "b2_scale") if name in given]

@@ -12,7 +12,7 @@ from ..nvgpu.tiles import size_of
 from .tensors import Description, dtype_of
 
 _OF_A = ("a", "a_scale", "a_tensor_scale")
-_OF_B = tuple(f"{b}{part}" for b in ("b", "b2") for part in ("", "_scale", "_tensor_scale"))
+_OF_B = tuple(f"{b}{part}" for b in ("b", "b2") for part in ("", "_scale", "_tensor_scale", "_row_scale", "_metadata"))
 
 
 class Axis(NamedTuple):

@@ -51,6 +51,10 @@ def _from_low_bits(bits: Expr, dtype: str) -> Expr:
         return T.reinterpret("float32", bits << cast(16, "uint32"))
     if dtype == "float16":
         return nvvm.cvt_float16_bits(cast(bits, "uint16"))
+    if dtype == "float8_e8m0fnu":  # its least value is subnormal in float32, and its largest bits are NaN
+        exponent = bits & cast(0xFF, "uint32")
+        is_end = T.Or(exponent == 0, exponent == 0xFF)
+        return T.reinterpret("float32", exponent << cast(23, "uint32") | cast(is_end, "uint32") << cast(22, "uint32"))
     if dtype in NARROW_FLOATS:
         return _from_low_bits(nvvm.cvt_pair(cast(bits, "uint16"), source=dtype, dtype="float16"), "float16")
     return cast(cast(bits, f"uint{8 * size_of(dtype)}"), dtype)

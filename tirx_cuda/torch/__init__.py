@@ -4,9 +4,22 @@ import torch
 
 from .functions import grouped_matmul, linear, matmul, scaled_matmul
 from .layers import Linear, swap_linear
-from .operators import simulate
+from .mixtures import experts
+from .quantized import QuantizedLinear, swap_quantized
+from .registration import simulate
 
-__all__ = ["Linear", "grouped_matmul", "linear", "matmul", "scaled_matmul", "simulate", "swap_linear"]
+__all__ = [
+    "Linear",
+    "QuantizedLinear",
+    "experts",
+    "grouped_matmul",
+    "linear",
+    "matmul",
+    "scaled_matmul",
+    "simulate",
+    "swap_linear",
+    "swap_quantized",
+]
 
 if torch.distributed.is_available():
     from . import sharding  # noqa: F401  (it registers itself)

@@ -118,7 +118,7 @@ def grouped_matmul(
     b_scale: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    """Each group of `a`'s rows times its own matrix of `b`. Rows in no group are unwritten. It has no gradient."""
+    """Each group of `a`'s rows times its own matrix of `b`. Rows in no group are unwritten."""
     return _without_derivatives(
         torch.ops.tirx_cuda.grouped_matmul.default, a, b, group_sizes, a_scale, b_scale, *_in_order(**options)
     )

@@ -27,7 +27,7 @@ _ACTIVATIONS: dict[str | None, tuple[Any, Any]] = {
 
 def refuse(_context: Any, _grad: Any) -> None:
     raise InvalidArgumentError(
-        "The scaled and grouped operators have no gradient. Call them under torch.no_grad(), or detach their inputs."
+        "Quantized operators have no gradient, and grouped ones only a backward one. Call them under torch.no_grad(), or detach their inputs."
     )
 
 
@@ -49,19 +49,31 @@ def forward(ctx: Any, *tangents: Any) -> Any:
     of_a, of_b, of_bias, of_b2, of_bias2, of_residual = tangents[:6]
     product = functools.partial(_product, ctx.tf32, out_dtype=torch.float32)
 
-    def of_sums(weight: Any, of_weight: Any, of_addend: Any) -> Any:
+    def tangent_of(weight: Any, of_weight: Any, of_addend: Any) -> Any:
         terms = [
             product(*pair) for pair in ((of_a, weight), (a, of_weight)) if pair[0] is not None and pair[1] is not None
         ]
         return sum([*terms, *[of_addend] * (of_addend is not None)], a.new_zeros(ctx.out_shape, dtype=torch.float32))
 
-    tangent = of_sums(b, of_b, of_bias)
+    tangent = tangent_of(b, of_b, of_bias)
     if ctx.activation or b2 is not None:
         (function, derivative), sums = _ACTIVATIONS[ctx.activation], product(a, b, bias)
         tangent = derivative(tangent, sums)
         if b2 is not None:
-            tangent = tangent * product(a, b2, bias2) + function(sums) * of_sums(b2, of_b2, of_bias2)
+            tangent = tangent * product(a, b2, bias2) + function(sums) * tangent_of(b2, of_b2, of_bias2)
     return (tangent if of_residual is None else tangent + of_residual).to(ctx.out_dtype)
+
+
+def of_sums(
+    grad: Any, activation: str | None, product: Any, a: Any, b: Any, bias: Any, b2: Any, bias2: Any
+) -> list[Any]:
+    """The gradient of the sum with each B. The sums were never stored, so `product` computes them again."""
+    if not activation and b2 is None:
+        return [grad]
+    (function, derivative), sums, wide = _ACTIVATIONS[activation], product(a, b, bias, torch.float32), grad.float()
+    if b2 is None:
+        return [derivative(wide, sums)]
+    return [derivative(wide * product(a, b2, bias2, torch.float32), sums), wide * function(sums)]
 
 
 def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
@@ -71,16 +83,7 @@ def backward(ctx: Any, grad: Any) -> tuple[Any, ...]:
         raise InvalidArgumentError(f"a is {a.dtype}, but gradients need float16, bfloat16 or float32 operands.")
 
     product = functools.partial(_product, ctx.tf32)
-
-    # The sums before the activation were never stored, so they are computed again.
-    grads = [grad]
-    if ctx.activation or b2 is not None:
-        function, derivative = _ACTIVATIONS[ctx.activation]
-        sums, wide = product(a, b, bias, torch.float32), grad.float()
-        if b2 is None:
-            grads = [derivative(wide, sums)]
-        else:
-            grads = [derivative(wide * product(a, b2, bias2, torch.float32), sums), wide * function(sums)]
+    grads = of_sums(grad, ctx.activation, product, a, b, bias, b2, bias2)
 
     grad_a, grad_weights = None, [None] * 4
     sides = ((b, bias, needs_b, needs_bias), (b2, bias2, needs_b2, needs_bias2))

@@ -4,6 +4,7 @@ import torch
 
 from ..errors import InvalidArgumentError
 from .functions import linear
+from .mixtures import swap_experts
 
 
 class Linear(torch.nn.Linear):  # type: ignore[misc]
@@ -21,7 +22,7 @@ class Linear(torch.nn.Linear):  # type: ignore[misc]
 def swap_linear(model: torch.nn.Module, *, tf32: bool = False) -> list[str]:
     """Turn each `nn.Linear` of the model into our `Linear`, in place, and return their names.
 
-    Subclasses stay as they are, since they may compute something else.
+    Subclasses stay as they are, since they may compute something else. Hugging Face's expert modules are taken too.
     """
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgumentError(f"model is a {type(model).__name__}, but it must be a torch.nn.Module.")
@@ -33,7 +34,7 @@ def swap_linear(model: torch.nn.Module, *, tf32: bool = False) -> list[str]:
     for parent in model.modules():
         if isinstance(parent, torch.nn.TransformerEncoderLayer) and not parent.linear1._forward_pre_hooks:
             parent.linear1.register_forward_pre_hook(_keep_layers_called)
-    return list(layers)
+    return [*layers, *swap_experts(model)]
 
 
 def _keep_layers_called(*_: object) -> None:

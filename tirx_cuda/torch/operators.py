@@ -1,18 +1,14 @@
 """`torch.ops.tirx_cuda`: the schemas, what runs, and what tracing sees."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 
-from ..backend import targets
-from ..errors import InvalidArgumentError
 from ..frontends.calls import depth_of
 from ..frontends.matmul import matmul, multiply
-from . import gradients
+from . import gradients, grouped_gradients
+from .registration import define, library, names_of, simulated
 
 _EPILOGUE = "Tensor? bias, Tensor? b2, Tensor? bias2, Tensor? residual, str? activation, ScalarType? out_dtype"
 _SCALES = (
@@ -27,25 +23,13 @@ _PARAMETERS = {
 }
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_library = torch.library.Library("tirx_cuda", "DEF")
-_simulated: ContextVar[Any] = ContextVar("simulated", default=None)
-
-
-@contextlib.contextmanager
-def simulate(target: Any) -> Iterator[None]:
-    """Inside the block, the operators take CPU tensors, and run that target's kernels on the simulator."""
-    token = _simulated.set(targets.resolve(target))
-    try:
-        yield
-    finally:
-        _simulated.reset(token)
 
 
 def needs_no_dispatcher(*tensors: Any) -> bool:
     """Whether nothing would see the operator on its way to our code. That way takes longer than a small kernel."""
     if torch.compiler.is_compiling() or _is_watched():
         return False
-    needs_graph, is_simulated = torch.is_grad_enabled(), _simulated.get() is not None
+    needs_graph, is_simulated = torch.is_grad_enabled(), simulated.get() is not None
     for each in tensors:
         if each is not None and (
             type(each) not in _PLAIN
@@ -72,30 +56,21 @@ def _is_watched() -> bool:
 
 
 def run_directly(a: Any, b: Any, **options: Any) -> Any:
-    return matmul(a, b, simulate=_simulated.get(), **options)
+    return matmul(a, b, simulate=simulated.get(), **options)
 
 
 def run_linear_directly(x: Any, weight: Any, bias: Any, tf32: bool) -> Any:
     """With no view of the weight, which takes PyTorch a microsecond to make."""
     options = None, None, None, None, 8, None, tf32 and x.dtype is torch.float32, False
-    return multiply([x, weight, bias, None], options, None, _simulated.get(), False, True)
+    return multiply([x, weight, bias, None], options, None, simulated.get(), False, True)
 
 
-def _run(names: tuple[str, ...], *values: Any) -> Any:
-    return matmul(**dict(zip(names, values, strict=False)))
+def _run(**given: Any) -> Any:
+    return matmul(**given)
 
 
-def _run_simulated(names: tuple[str, ...], *values: Any) -> Any:
-    if (target := _simulated.get()) is None:
-        raise InvalidArgumentError(
-            'The tensors are on the CPU. Move them to a GPU, or call inside tirx_cuda.torch.simulate("tirx_cuda/h100").'
-        )
-    return matmul(**dict(zip(names, values, strict=False)), simulate=target)
-
-
-def _trace(names: tuple[str, ...], *values: Any) -> Any:
+def _trace(**given: Any) -> Any:
     """Extents may be symbolic here, so all checks but that of K wait for the real call."""
-    given = dict(zip(names, values, strict=False))
     a, b = given["a"], given["b"]
     depths = depth_of(a, -1, given.get("a_dtype")), depth_of(b, -2, given.get("b_dtype"))
     torch._check(depths[0] == depths[1], lambda: f"a is {a.shape} and b is {b.shape}, but their K differs.")
@@ -130,18 +105,9 @@ def _map(info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Any,
     return torch.stack([operator(*each) for each in calls]), 0
 
 
-def _register(name: str, parameters: str) -> None:
-    names = tuple(parameter.split()[1].partition("=")[0] for parameter in parameters.split(","))
-    _library.define(f"{name}({parameters}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, functools.partial(_run, names), "CUDA")
-    _library.impl(name, functools.partial(_run_simulated, names), "CPU")
-    torch.library.register_fake(f"tirx_cuda::{name}", functools.partial(_trace, names), lib=_library)
-    if name == "matmul":
-        _library.impl(name, _differentiate, "Autograd")
-        torch.library.register_vmap(f"tirx_cuda::{name}", _map, lib=_library)
-    else:
-        torch.library.register_autograd(f"tirx_cuda::{name}", gradients.refuse, lib=_library)
-
-
-for _name, _parameters in _PARAMETERS.items():
-    _register(_name, _parameters)
+define("matmul", _PARAMETERS["matmul"], _run, _trace)
+library.impl("matmul", _differentiate, "Autograd")
+torch.library.register_vmap("tirx_cuda::matmul", _map, lib=library)
+define("scaled_matmul", _PARAMETERS["scaled_matmul"], _run, _trace, gradients.refuse)
+_save = functools.partial(grouped_gradients.save, names_of(_PARAMETERS["grouped_matmul"]))
+define("grouped_matmul", _PARAMETERS["grouped_matmul"], _run, _trace, grouped_gradients.backward, _save)

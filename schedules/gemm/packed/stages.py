@@ -4,15 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast as as_type
 
-from ....nvgpu import Cta, Pipeline, Tile
+from ....enums.intrinsics import CTAGroupKind
+from ....nvgpu import Cta, Pipeline, Tile, Window, copy_async
 from ....nvgpu.packing import load_shared
 from ....nvgpu.statements import Expr, cast, ceil_div, minimum, serial
 from ....nvgpu.tiles import size_of
 from ...core.arguments import Arguments
 from ...core.operand import Operand
-from ...formats.fragment_order import BLOCK_DEPTH, BLOCK_ROWS, STEP_DEPTH
+from ...formats.fragment_order import BLOCK_DEPTH, STEP_DEPTH
 from ...formats.packed import PackedFormat
-from ..loaders import _EVICT_FIRST, Loader, TmaLoader
+from ..loaders import EVICT_FIRST, Loader, TmaLoader
 from ..operands import Matrix
 from ..problem import Gemm
 from ..stages import Stages
@@ -26,6 +27,13 @@ def format_of(problem: Gemm) -> PackedFormat:
     return as_type(PackedFormat, problem.b.format)
 
 
+def decode_instructions(problem: Gemm, depth: int) -> float:
+    """Of a warp for each MMA's weights, with the loads and the scales, if it takes `depth` of K at a time."""
+    format = format_of(problem)
+    groups = STEP_DEPTH / min(problem.scale_depth, depth) if problem.scale_depth else 0
+    return format.decode_instructions(problem.dtype) + format.bits / 16 + groups * format.group_instructions
+
+
 @dataclass(frozen=True)
 class BlockShape:
     """What a stage has of the codes or of the scales: `panels` of `lines` rows of blocks, each `width` words wide."""
@@ -37,8 +45,8 @@ class BlockShape:
     @classmethod
     def of(cls, operand: Operand, columns: int, depth: int) -> "BlockShape":
         words = ceil_div(depth, operand.block("k")) * operand.per_block
-        panels = ceil_div(words, _BOX_WORDS)
-        return cls(columns // BLOCK_ROWS, words // panels, panels)
+        panels = 1 << (ceil_div(words, _BOX_WORDS) - 1).bit_length()  # so that no block is cut
+        return cls(columns // operand.block("n"), words // panels, panels)
 
     @property
     def panel_bytes(self) -> int:
@@ -58,6 +66,11 @@ def stage_bytes(problem: Gemm, tile: tuple[int, int], depth: int) -> int:
     return tile[0] * depth * problem.a.size + weights
 
 
+class _Unswizzled(Tile):
+    def address_of(self, row: Expr, column: Expr) -> Expr:
+        return self.address + cast((row * self.width + column) * 4, "uint32")
+
+
 class BlockLoader(Loader):
     """That of the codes, or of the scales, of one B. They are not swizzled, since a warp reads them in order."""
 
@@ -70,6 +83,10 @@ class BlockLoader(Loader):
         inside = word // shape.width * shape.panel_bytes + (line * shape.width + word % shape.width) * 4
         return self._address + cast(stage * shape.size, "uint32") + cast(inside, "uint32")
 
+    def panel(self, stage: Expr, word: int) -> Tile:
+        shape = self.shape
+        return _Unswizzled(self.address_of(stage, 0, word), "int32", shape.lines, shape.width, 4 * shape.width, 0)
+
     def origin(self, work: WorkTile, k: Expr) -> list[Expr]:
         """The coordinates of a stage's first word."""
         *outer, block = self.operand.coordinates(b=work.batch, n=work.column, k=k)
@@ -78,16 +95,18 @@ class BlockLoader(Loader):
 
 class TmaBlockLoader(BlockLoader):
     def __init__(
-        self, cta: Cta, arguments: Arguments[Gemm], operand: Operand, stages: int, columns: int, depth: int, once: bool
-    ) -> None:
+        self, cta: Cta, arguments: Arguments[Gemm], operand: Operand, stages: int, columns: int, depth: int,
+        once: bool, pair: bool = False,
+    ) -> None:  # fmt: skip
         super().__init__(cta, operand, stages, columns, depth)
-        shape, self._policy = self.shape, cast(_EVICT_FIRST, "uint64") if once else None
+        self._group = CTAGroupKind.CG_2 if pair else CTAGroupKind.CG_NONE
+        shape, self._policy = self.shape, cast(EVICT_FIRST, "uint64") if once else None
         self.counted_bytes = shape.panels * shape.lines * shape.width * 4
         self._map = arguments.tensor_map(cta, operand, (shape.lines, shape.width), swizzled=False)
 
     def load(self, stage: Expr, barrier: Expr, work: WorkTile, k: Expr) -> None:
         for tile, origin in self._panels(stage, work, k):
-            self._map.load(tile, origin, barrier, cache_policy=self._policy)
+            self._map.load(tile, origin, barrier, cache_policy=self._policy, cta_group=self._group)
 
     def prefetch(self, work: WorkTile, k: Expr) -> None:
         for tile, origin in self._panels(0, work, k):
@@ -96,8 +115,26 @@ class TmaBlockLoader(BlockLoader):
     def _panels(self, stage: Expr, work: WorkTile, k: Expr) -> Iterator[tuple[Tile, list[Expr]]]:
         shape, (*outer, first) = self.shape, self.origin(work, k)
         for word in range(0, shape.panels * shape.width, shape.width):
-            tile = Tile(self.address_of(stage, 0, word), "int32", shape.lines, shape.width, 4 * shape.width, 0)
-            yield tile, [*outer, first + word]
+            yield self.panel(stage, word), [*outer, first + word]
+
+
+class AsyncBlockLoader(BlockLoader):
+    """All threads copy, by `cp.async`."""
+
+    def __init__(
+        self, cta: Cta, arguments: Arguments[Gemm], operand: Operand, stages: int, columns: int, depth: int
+    ) -> None:
+        super().__init__(cta, operand, stages, columns, depth)
+        self._arguments = arguments
+
+    def load(self, stage: Expr, barrier: Expr, work: WorkTile, k: Expr) -> None:
+        arguments, operand, shape, origin = self._arguments, self.operand, self.shape, self.origin(work, k)
+        (*_, lines, words), strides = operand.shape(arguments.extents), arguments.tensors[operand.name].strides
+        for word in range(0, shape.panels * shape.width, shape.width):
+            start = dict(zip(operand.axes, origin, strict=True)) | {"k": origin[-1] + word}
+            address = arguments.address(operand, **start)
+            window = Window(address, (strides["n"], 1), lines - start["n"], words - start["k"], vector=4)
+            copy_async(window, self.panel(stage, word), self.cta.thread, self.cta.threads)
 
 
 class PackedStages(Stages):

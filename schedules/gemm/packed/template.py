@@ -10,10 +10,11 @@ from typing import Protocol, TypeVar
 
 from ....backend.chips import Chip
 from ....nvgpu import Cta
+from ....nvgpu.cta import registers_at_launch
 from ....nvgpu.statements import Expr, ceil_div, nvvm, serial, when
 from ...core.arguments import Arguments
+from ...core.operand_format import OperandFormat
 from ...core.template import OutOfScope
-from ...formats.fragment_order import BLOCK_DEPTH
 from ...formats.packed import PackedFormat
 from ..cost import Effort, Model, model_of, sizes_of
 from ..partial_sums import partial_bytes
@@ -25,10 +26,10 @@ from ..tile_schedulers import Rasterization, StaticScheduler, TileScheduler, Wor
 from .reordering import in_order, objections_to_reordering, reordered, reordering_seconds
 from .stages import BlockShape, stage_bytes, weight_operands
 
-RESERVED_BYTES = 1024  # of an SM's shared memory, for each CTA on it
-_BAND_ROWS = 2048
+_RESERVED_BYTES = 1024  # of an SM's shared memory, for each CTA on it
+BAND_ROWS = 2048
 _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
-_SPLITS, _MOST_STAGES = (1, 2, 3, 4, 6, 8), 8
+_SPLITS = (1, 2, 3, 4, 6, 8)
 
 
 class PackedConfig(SplitTiling, Protocol):
@@ -51,7 +52,11 @@ class SplitRasterization(Rasterization):
 
 
 class PackedTemplate(GemmTemplate[PackedConfigT]):
-    """With a `split_k` of 1 a kernel is persistent. Otherwise a cluster takes one tile, and adds up partial sums."""
+    """A subclass writes the kernel. Where K is reordered, this one launches the copy of A before it."""
+
+    format_type: type[OperandFormat] = PackedFormat
+    always_reduces = False  # through partial sums, even in one CTA
+    depths: tuple[int, ...] = (64, 128, 256)  # the values of `tile_k`
 
     @abstractmethod
     def emit_kernel(self, arguments: Arguments[Gemm], config: PackedConfigT, chip: Chip) -> None:
@@ -63,6 +68,13 @@ class PackedTemplate(GemmTemplate[PackedConfigT]):
     @abstractmethod
     def configs(self, problem: Gemm, chip: Chip) -> Iterator[PackedConfigT]:
         """The candidates for a problem that has repacked weights."""
+
+    def is_persistent(self, config: PackedConfigT) -> bool:
+        """Or else a cluster takes one tile, and may add up partial sums."""
+        return config.split_k == 1
+
+    def stage_bytes(self, problem: Gemm, config: PackedConfigT) -> int:
+        return stage_bytes(problem, tile_of(config), config.tile_k)
 
     def emit(self, arguments: Arguments[Gemm], config: PackedConfigT, chip: Chip) -> None:
         if not arguments.problem.reordered_k:
@@ -80,29 +92,29 @@ class PackedTemplate(GemmTemplate[PackedConfigT]):
         return copy + super().estimate(problem, config, chip)
 
     def candidates(self, problem: Gemm, chip: Chip) -> Iterator[PackedConfigT]:
-        return self.configs(problem, chip) if isinstance(problem.b.format, PackedFormat) else iter(())
+        return self.configs(problem, chip) if isinstance(problem.b.format, self.format_type) else iter(())
 
     def objections(self, problem: Gemm, config: PackedConfigT, chip: Chip) -> Iterator[str]:
-        if not isinstance(problem.b.format, PackedFormat):
-            yield OutOfScope(f"it is for weights from tirx_cuda.repack, and b_dtype is {problem.b_dtype}")
-        if config.tile_k not in (BLOCK_DEPTH, 2 * BLOCK_DEPTH, 4 * BLOCK_DEPTH):
-            yield f"tile_k is {config.tile_k}, but it must be 64, 128 or 256"
-        if config.tile_m % (step := 16 if config.split_k == 1 else 8) or config.tile_m > 256:
-            yield f"tile_m is {config.tile_m}, but with split_k {config.split_k} it must be a multiple of {step} to 256"
+        if not isinstance(problem.b.format, self.format_type):
+            yield OutOfScope(f"it is for other weights from tirx_cuda.repack, and b_dtype is {problem.b_dtype}")
+        if config.tile_k not in self.depths:
+            yield f"tile_k is {config.tile_k}, but it must be one of {', '.join(map(str, self.depths))}"
+        if config.tile_m % (step := 16 if self.is_persistent(config) else 8) or config.tile_m > 256:
+            yield f"tile_m is {config.tile_m}, but here it must be a multiple of {step}, up to 256"
         if config.split_k > 8:
             yield f"split_k is {config.split_k}, but a cluster has at most 8 CTAs"
         if config.stages < 2:
             yield "stages is 1, but one is filled while another is read"
         yield from objections_to_reordering(problem, chip)
         yield from self.objections_to_kernel(in_order(problem), config, chip)
-        each, sums = stage_bytes(problem, tile_of(config), config.tile_k), partial_bytes(problem, tile_of(config))
-        if config.split_k > 1 and sums > config.stages * each:
+        each, sums = self.stage_bytes(problem, config), partial_bytes(problem, tile_of(config))
+        if (config.split_k > 1 or self.always_reduces) and sums > config.stages * each:
             yield f"the partial sums take {sums} bytes, but the stages, which they reuse, have {config.stages} x {each}"
 
     def scheduler(self, cta: Cta, arguments: Arguments[Gemm], config: PackedConfigT) -> StaticScheduler:
-        band = ceil_div(_BAND_ROWS, config.tile_m)
+        band = ceil_div(BAND_ROWS, config.tile_m)
         raster = SplitRasterization(arguments, tile_of(config), config.tile_k, band, parts=cta.cluster)
-        return self.static_scheduler(cta, raster, persistent=config.split_k == 1)
+        return self.static_scheduler(cta, raster, persistent=self.is_persistent(config))
 
     def start_dependent(self, stages: Stages, scheduler: StaticScheduler, config: PackedConfigT, warp: int) -> None:
         """The weights do not depend on the kernel before, so `warp` brings the first of them into L2 meanwhile."""
@@ -121,19 +133,25 @@ class PackedTemplate(GemmTemplate[PackedConfigT]):
                     stages.load(producer, work, step)
                     producer.advance()
 
-    def variants(self, problem: Gemm, chip: Chip, config: PackedConfigT, other_bytes: int) -> Iterator[PackedConfigT]:
-        """Candidates of one tile: for one or for two CTAs on an SM, and with K split where tiles are few."""
-        model, each = model_of(problem, chip), stage_bytes(problem, tile_of(config), config.tile_k) + BARRIER_BYTES
-        budgets = (chip.shared_bytes // share - other_bytes - RESERVED_BYTES for share in (2, 1))
-        counts = dict.fromkeys(min(_MOST_STAGES, budget // each) for budget in budgets)
-        splits = _SPLITS if model.tiles(*tile_of(config)) < 2 * chip.sms else (1,)
-        for stages, split_k in itertools.product(counts, splits):
-            if stages >= 3:
-                yield replace(config, stages=stages, split_k=split_k)
+    def with_stages(
+        self, problem: Gemm, chip: Chip, config: PackedConfigT, other_bytes: int, most: int = 8
+    ) -> Iterator[PackedConfigT]:
+        """Candidates whose stages fill half of an SM's shared memory, and all of it."""
+        each = self.stage_bytes(problem, config) + BARRIER_BYTES
+        budgets = (chip.shared_bytes // share - other_bytes - _RESERVED_BYTES for share in (2, 1))
+        counts = dict.fromkeys(min(most, budget // each) for budget in budgets)
+        return (replace(config, stages=stages) for stages in counts if stages >= 3)
 
-    @staticmethod
+    def with_stages_and_splits(
+        self, problem: Gemm, chip: Chip, config: PackedConfigT, other_bytes: int
+    ) -> Iterator[PackedConfigT]:
+        """K is split only where tiles are few."""
+        splits = _SPLITS if model_of(problem, chip).tiles(*tile_of(config)) < 2 * chip.sms else (1,)
+        for staged, split_k in itertools.product(self.with_stages(problem, chip, config, other_bytes), splits):
+            yield replace(staged, split_k=split_k)
+
     def packed_effort(
-        model: Model, config: PackedConfigT, resident: int, step: Callable[[int], float], overlaps: bool = False
+        self, model: Model, config: PackedConfigT, resident: int, step: Callable[[int], float], overlaps: bool = False
     ) -> Effort:
         """`resident` CTAs fit an SM, and `step(together)` is a step while so many share each.
 
@@ -143,7 +161,7 @@ class PackedTemplate(GemmTemplate[PackedConfigT]):
         weights = sum(BlockShape.of(each, tile[1], 256).size for each in weight_operands(problem.weights)) / 256
         across = ceil_div(model.sizes.n, tile[1])
         loaded = model.sizes.k * (tiles * weights + model.sizes.batch * model.sizes.m * problem.a.size * across)
-        if config.split_k > 1:
+        if not self.is_persistent(config):
             return split_effort(model, config, resident, step)._replace(loaded_bytes=loaded)
         each_sm = ceil_div(tiles, model.chip.sms)
         together = min(each_sm, resident)
@@ -154,11 +172,18 @@ class PackedTemplate(GemmTemplate[PackedConfigT]):
         return Effort(cycles, epilogue, tiles * math.prod(tile), loaded, tiles / (model.chip.sms * together))
 
 
-def heights_for(problem: Gemm) -> list[int]:
+def heights_for(problem: Gemm, most: int = 256) -> list[int]:
     """The values of `tile_m` that are worth a look. Groups are uneven, so some have twice the average."""
-    rows = sizes_of(problem).m * (2 if problem.grouping else 1)
-    fitting = max(16, next((size for size in _HEIGHTS if size >= rows), _HEIGHTS[-1]))
-    return [size for size in _HEIGHTS if min(rows, fitting) // 4 <= size <= fitting]
+    rows = min(most, sizes_of(problem).m * (2 if problem.grouping else 1))
+    fitting = max(16, next(size for size in _HEIGHTS if size >= rows))
+    return [size for size in _HEIGHTS if rows // 4 <= size <= fitting]
+
+
+def resident_ctas(chip: Chip, shared_bytes: int, threads: int, registers: int) -> int:
+    """How many fit an SM. With two, under PDL the next kernel's CTA can start while this one's still runs."""
+    by_memory = (chip.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+    fitting = (count for count in (2, 3) if count <= by_memory and registers <= registers_at_launch(threads, count))
+    return max(fitting, default=1)
 
 
 def tile_of(config: PackedConfig) -> tuple[int, int]:

@@ -53,8 +53,8 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
         return chip.has_tcgen05
 
     def emit(self, arguments: Arguments[Gemm], config: BlackwellConfig, chip: Chip) -> None:
-        shape, ctas = _shape(arguments.problem, config), config.tile_m // LANES
-        count, overlap = _accumulators(shape)
+        shape, ctas = mainloop_shape(arguments.problem, config), config.tile_m // LANES
+        count, overlap = self.accumulators(shape)
 
         cta = Cta(shape.threads, cluster=ctas)
         memory = TensorMemory(cta, pair=shape.pair)
@@ -124,6 +124,14 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
     def finish_chunk(self, arguments: Arguments[Gemm], sums: list[Fragment], own: WorkTile, store: StagedStore) -> None:
         store.store(self.epilogue(arguments, own).fragment(sums), own)
 
+    def accumulators(self, shape: MainloopShape) -> tuple[int, bool]:
+        """How many fit beside the scales, and whether they must overlap for that."""
+        missing = 2 * shape.sum_columns + shape.scale_columns - COLUMNS
+        if missing <= 0:
+            return 2, False
+        can_overlap = missing <= OVERLAP and shape.sum_columns == shape.columns and shape.columns % OVERLAP == 0
+        return (2, True) if can_overlap else (1, False)
+
     def chunk(self, problem: Gemm, columns: int) -> int:
         """The columns that the epilogue has in registers at a time."""
         return math.gcd(columns, max(_CHUNK // len(problem.weights), self.least_chunk))
@@ -132,7 +140,7 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
         return staging_bytes(shape.problem, 4, self.chunk(shape.problem, shape.columns), tma=True) + _PADDING_BYTES
 
     def objections(self, problem: Gemm, config: BlackwellConfig, chip: Chip) -> Iterator[str]:
-        shape = _shape(problem, config)
+        shape = mainloop_shape(problem, config)
         yield from shape.objections(chip)
         if config.tile_m not in (LANES, 2 * LANES) or config.tile_m > LANES * chip.sms:
             yield f"tile_m is {config.tile_m}, but it must be 128 for one CTA, or 256 for a pair on two SMs"
@@ -140,7 +148,7 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
             yield "launch control needs the number of tiles on the host, and group sizes are on the device"
         if shape.sum_columns + shape.scale_columns > COLUMNS:
             yield f"sums and scales need {shape.sum_columns} + {shape.scale_columns} columns of TMEM, of {COLUMNS}"
-        if _accumulators(shape)[1] and self.least_chunk > OVERLAP:
+        if self.accumulators(shape)[1] and self.least_chunk > OVERLAP:
             yield f"the accumulators overlap, so the epilogue must take {OVERLAP} columns first"
         each, rest = shape.stage_bytes, self._other_bytes(shape)
         if (total := config.stages * each + rest) > chip.shared_bytes:
@@ -157,21 +165,21 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
             config = self.config_type(
                 tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, band=2048 // tile_m, launch_control=launch_control
             )
-            shape = _shape(problem, config)
+            shape = mainloop_shape(problem, config)
             fitting = (chip.shared_bytes - self._other_bytes(shape)) // shape.stage_bytes
             yield replace(config, stages=max(1, min(fitting, max(_STAGES, _STAGES_BYTES // shape.stage_bytes))))
 
     def loop_cycles(self, model: Model, config: BlackwellConfig) -> float:
         """The mainloop of one tile."""
-        shape = _shape(model.problem, config)
+        shape = mainloop_shape(model.problem, config)
         return shape.step_cycles(model) * int(ceil_div(model.sizes.k, shape.depth))
 
     def effort(self, model: Model, config: BlackwellConfig) -> Effort:
-        shape, constants, tile = _shape(model.problem, config), model.constants, (config.tile_m, config.tile_n)
+        shape, constants, tile = mainloop_shape(model.problem, config), model.constants, (config.tile_m, config.tile_n)
         tiles = model.tiles(*tile)
         waves = tiles / max(1, model.chip.sms // (1 + shape.pair))
         loop = self.loop_cycles(model, config)
-        epilogue, (count, overlap) = model.epilogue_cycles(LANES * config.tile_n), _accumulators(shape)
+        epilogue, (count, overlap) = model.epilogue_cycles(LANES * config.tile_n), self.accumulators(shape)
         each = loop + epilogue if count == 1 else model.overlapped(loop + constants.shared_columns * overlap, epilogue)
         cycles = loop + (math.ceil(waves) - 1) * each
         ending = (
@@ -180,19 +188,6 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
         return Effort(cycles, ending, tiles * math.prod(tile), model.loaded_bytes(*tile), waves)
 
 
-def _shape(problem: Gemm, config: BlackwellConfig) -> MainloopShape:
+def mainloop_shape(problem: Gemm, config: BlackwellConfig) -> MainloopShape:
     depth = config.tile_k or default_depth(problem)
     return MainloopShape(problem, (LANES, config.tile_n), depth, config.stages, pair=config.tile_m > LANES)
-
-
-def _accumulators(shape: MainloopShape) -> tuple[int, bool]:
-    """How many fit beside the scales, and whether they must overlap for that."""
-    missing = 2 * shape.sum_columns + shape.scale_columns - COLUMNS
-    if missing <= 0:
-        return 2, False
-    can_overlap = missing <= OVERLAP and shape.sum_columns == shape.columns and shape.columns % OVERLAP == 0
-    return (2, True) if can_overlap else (1, False)
-
-
-def _chunk(shape: MainloopShape) -> int:
-    return BlackwellTemplate().chunk(shape.problem, shape.columns)

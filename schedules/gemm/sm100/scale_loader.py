@@ -86,7 +86,7 @@ class ScaleLoader(Loader):
     def _row(self, batch: Expr, row: Expr, first: Expr) -> list[Expr]:
         extents, count = self._arguments.extents, TILE_COLUMNS * self._tiles
         columns = extents["k"] // self._block
-        width = math.gcd(columns, TILE_COLUMNS if self._is_blocked else count)
+        width = math.gcd(columns if isinstance(columns, int) else 1, TILE_COLUMNS if self._is_blocked else count)
         piece = min(4, width)
         parts = registers(count // piece, f"uint{8 * piece}", "scales")
         for at in range(0, count, width):

@@ -20,6 +20,8 @@ from ..problem import Gemm
 from ..stages import BARRIER_BYTES, Stages, objections_to_loads, stage_bytes
 from ..tile_schedulers import WorkTile
 from .scale_loader import ScaleLoader, goes_by_tma, tile_counts
+from .short_step import ShortStepLoader, has_short_step, read_tile
+from .transposed import products_at
 
 # Warp specialization. Warps 0 to 3 have the epilogue, since each can reach only its own quarter of TMEM.
 LOAD_WARP, MMA_WARP, FIRST_GATHERER = 4, 5, 6
@@ -91,17 +93,23 @@ class MainloopShape:
         if problem.dtype in INT8 and not chip.has_tcgen05_int8:
             yield f"{chip.arch} has no tcgen05.mma for 8-bit integers"
         if problem.b.format.is_weight_only:
-            yield OutOfScope(f"{problem.b_dtype} weights exist only on Hopper. Use float4_e2m1fn with mx scales")
+            yield OutOfScope(f"beside {problem.dtype}, tcgen05 takes {problem.b_dtype} only from tirx_cuda.repack")
         if problem.scale_depth and not problem.scaling:
-            yield OutOfScope("1x128 and 128x128 float32 scales exist only on Hopper. Use mx scales")
+            yield OutOfScope("float32 scales of 1x128 and 128x128 need a BlackwellPromotedConfig")
         _, right = self.sides(problem.a, problem.b)
         step = max(32 if problem.dtype in INT8 and self.pair else 16, _line_step(right) * (1 + self.pair))
         if self.columns % step or self.columns > 256:
             yield f"{name} is {self.columns}, but this tcgen05.mma takes multiples of {step} up to 256"
         if problem.scaling and self.depth not in (128, 256):
             yield f"tile_k is {self.depth}, but with block scales it must be 128 or 256"
-        if any(each.is_padded for each in problem.matrices) and (problem.k or 0) % PADDED_DEPTH:
-            yield f"K is {problem.k}, but 6-bit and mixed-width operands need a multiple of {PADDED_DEPTH}"
+        if has_short_step(problem):
+            if self.depth != PADDED_DEPTH:
+                yield f"tile_k is {self.depth}, but with mixed widths and a K of {problem.k} it must be {PADDED_DEPTH}"
+        elif any(each.is_padded for each in problem.matrices) and (problem.k or 0) % PADDED_DEPTH:
+            yield (
+                f"K is {problem.k}, but 6-bit operands need a multiple of {PADDED_DEPTH}, and 4-bit ones beside wider "
+                f"ones a multiple of {PADDED_DEPTH // 2} from {PADDED_DEPTH} on"
+            )
         if problem.dtype in SUB_BYTE and (problem.k or 0) % 32:
             yield f"K is {problem.k}, but rows of 4-bit values need a multiple of 32"
         yield from objections_to_loads(problem, self.loaded, self.depth)
@@ -120,6 +128,13 @@ def _line_step(operand: Matrix) -> int:
     return 8 if operand.is_k_major else 32 if operand.size != 2 else 16
 
 
+def _require_whole_instructions(arguments: Arguments[Gemm]) -> None:
+    """Of a K that the call gives."""
+    problem = arguments.problem
+    step = PADDED_DEPTH if any(each.is_padded for each in problem.matrices) else 64 if problem.dtype in SUB_BYTE else 32
+    arguments.require(arguments.extents["k"] % step == 0, f"This kernel needs K to be a multiple of {step}.")
+
+
 class Tcgen05Mma:
     """The stages of a `MainloopShape`, with their scales, and the MMAs on them."""
 
@@ -133,6 +148,8 @@ class Tcgen05Mma:
         b_is_read_once: bool = False,
     ) -> None:
         self.memory, self.shape, self._problem = memory, shape, arguments.problem
+        if shape.scaled and self._problem.k is None:
+            _require_whole_instructions(arguments)
         self.stages = Stages(
             memory.cta,
             arguments,
@@ -140,7 +157,7 @@ class Tcgen05Mma:
             shape.depth,
             shape.stages,
             consumers=1,
-            loader=loader,
+            loader=ShortStepLoader if has_short_step(self._problem) else loader,
             b_is_read_once=b_is_read_once,
             pair=shape.pair,
             helpers=min(1, shape.gatherers),
@@ -159,10 +176,12 @@ class Tcgen05Mma:
         self.memory.wait_for(consumer)
         scales = [each.copy(consumer.stage, work) for each in self._scales]
         for index, (accumulator, b) in enumerate(zip(self.accumulators_at(address), self.stages.weights, strict=True)):
-            left, right = sides(self.stages.a, b)
+            left, right = (
+                read_tile(problem, each, consumer.stage, work.first_step + step) for each in sides(self.stages.a, b)
+            )
             accumulator.multiply(
-                left.tile(consumer.stage),
-                right.tile(consumer.stage).T,
+                left,
+                right.T,
                 accumulate=step > 0,
                 dtypes=sides(problem.dtype, problem.b_dtype),
                 scales=sides(scales[0], scales[1 + index]) if scales else None,
@@ -188,16 +207,14 @@ class Tcgen05Mma:
 
     def accumulators_at(self, address: Expr) -> list[TmemAccumulator]:
         """One for each B."""
-        columns, dtype = self.shape.columns, self._problem.sum_dtype
-        return [
-            TmemAccumulator(self.memory, address + start, columns, dtype)
-            for start in range(0, self.shape.sum_columns, columns)
-        ]
+        return products_at(self.memory, address, self._problem, self.shape.columns)
 
     def _has_no_padding(self, step: Expr, k: int) -> Expr:
         """The blocked layout's last tile may be padded with NaN, which the zeros past K's end would not cancel."""
         if not self._problem.scaling:
             return True
-        last, end = divmod(self._problem.k or 0, self.shape.depth)
+        if self._problem.k is None:
+            return step * self.shape.depth + k < self.stages.arguments.extents["k"] if k else True
+        last, end = divmod(self._problem.k, self.shape.depth)
         span = TILE_COLUMNS * self._problem.scaling.block
         return step != last if end <= k < ceil_div(end, span) * span else True

@@ -16,20 +16,20 @@ from ...core.checks import require_plain_fields
 from ...formats.fragment_order import BLOCK_DEPTH, STEP_DEPTH
 from ..cost import Effort, Model
 from ..fused_epilogue import epilogue_operands
-from ..packed.outputs import TransposedEpilogue
-from ..packed.stages import Decoder, PackedStages, format_of, stage_bytes
-from ..packed.template import RESERVED_BYTES, PackedTemplate, heights_for, tile_of
+from ..packed.stages import Decoder, PackedStages, decode_instructions, stage_bytes
+from ..packed.template import PackedTemplate, heights_for, resident_ctas, tile_of
 from ..partial_sums import PartialSums
 from ..problem import Gemm
 from ..stages import BARRIER_BYTES, objections_to_loads
 from ..stores import staging_bytes
 from ..tile_schedulers import WorkTile
+from ..transposed_epilogue import TransposedEpilogue
 
 _SHARES = (232, 232, 40)  # the registers of two consumers and of the producer, where they cannot all have the same
 _PADDING_BYTES = 2048
 _STAGE_BYTES = 26 << 10  # so that two CTAs have four stages each
 # Fitted to the profiler: instructions besides the decoding, a lone warp's cycles for each, and other cycles.
-_PER_WGMMA, _PER_STAGE, _STALLS = 5, 70, 1.4
+_PER_WGMMA, _PER_STAGE, _STALLS = 4, 70, 1.4
 _LEAST_WGMMA, _STAGE_LATENCY = 13, 100
 
 
@@ -150,13 +150,13 @@ class HopperPackedTemplate(PackedTemplate[HopperPackedConfig]):
             weights = tile_n * len(problem.weights) * problem.b.format.bits // 8
             tile_k = next((depth for depth in (256, 128) if depth * (weights + 2 * tile_m) <= _STAGE_BYTES), 64)
             config = self.config_type(tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, consumers=consumers)
-            yield from self.variants(problem, chip, config, _other_bytes(problem, config))
+            yield from self.with_stages_and_splits(problem, chip, config, _other_bytes(problem, config))
 
     def effort(self, model: Model, config: HopperPackedConfig) -> Effort:
         problem, stage = model.problem, stage_bytes(model.problem, tile_of(config), config.tile_k)
         count = model.products * config.tile_n // 64 * config.tile_k // STEP_DEPTH  # of wgmmas
         tensor = count * max(_LEAST_WGMMA, 64 * config.tile_m * STEP_DEPTH / model.multiplies_per_cycle)
-        issue = count * (format_of(problem).decode_instructions + _PER_WGMMA) + config.consumers * _PER_STAGE
+        issue = count * (decode_instructions(problem, config.tile_k) + _PER_WGMMA) + config.consumers * _PER_STAGE
 
         def step(together: int) -> float:
             alone = (
@@ -200,8 +200,4 @@ def _other_bytes(problem: Gemm, config: HopperPackedConfig) -> int:
 
 
 def _resident_ctas(problem: Gemm, config: HopperPackedConfig, chip: Chip) -> int:
-    by_memory = (chip.shared_bytes + RESERVED_BYTES) // (_shared_bytes(problem, config) + RESERVED_BYTES)
-    needed, threads = _registers(problem, config), 128 * config.consumers + 32
-    return max(
-        [1, *(count for count in (2, 3) if count <= by_memory and needed <= registers_at_launch(threads, count))]
-    )
+    return resident_ctas(chip, _shared_bytes(problem, config), 128 * config.consumers + 32, _registers(problem, config))

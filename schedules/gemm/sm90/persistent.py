@@ -17,12 +17,12 @@ from ...core.checks import require_plain_fields
 from ..cost import Effort, Model
 from ..fused_epilogue import FusedEpilogue
 from ..problem import Gemm
+from ..staged_scales import StagedScales, staged_scale_bytes
 from ..stages import BARRIER_BYTES, Stages, default_depth, objections_to_loads, stage_bytes
 from ..stores import StagedStore, staging_bytes
 from ..template import GemmTemplate
 from ..tile_schedulers import StaticScheduler, TileScheduler, WorkTile
 from .promotion import promoted_mainloop
-from .staged_scales import StagedScales, staged_scale_bytes
 from .wgmma import WarpgroupMma, is_promoted, objections_to_chip, objections_to_wgmma, registers_needed, wgmma_cycles
 
 _PADDING_BYTES = 1024 + 16  # before the epilogue's buffers, and the ordered barrier

@@ -6,8 +6,8 @@ from ....nvgpu import Accumulator, Fragment
 from ....nvgpu.barriers import PipelineConsumer
 from ....nvgpu.sm90.wgmma import zeroed_fragment
 from ....nvgpu.statements import Expr, nvvm, serial
+from ..block_scales import BlockScales, GlobalScales
 from ..tile_schedulers import WorkTile
-from .block_scales import BlockScales, GlobalScales
 from .wgmma import PROMOTION_DEPTH, WarpgroupMma, promoted_columns
 
 

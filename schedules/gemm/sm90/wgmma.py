@@ -14,8 +14,8 @@ from ..cost import SHARED_RATE, Model
 from ..fused_epilogue import epilogue_operands
 from ..loaders import TmaLoader
 from ..problem import Gemm
+from ..staged_scales import StagedScales
 from ..stages import Stages
-from .staged_scales import StagedScales
 
 PROMOTION_DEPTH = 128
 _OTHER_REGISTERS = 32  # ptxas starts the accumulators at R24, and keeps a few above them
@@ -103,8 +103,8 @@ def objections_to_wgmma(
         yield f"sums of {rows} x {columns} need about {needed} registers in each thread, but it has {registers_each}"
     if problem.b.format.is_weight_only and not (swap and depth % 32 == 0):
         yield OutOfScope(
-            f"{problem.b_dtype} weights are decoded into registers, which needs a SplitConfig with swap and tile_k "
-            "in steps of 32"
+            f"wgmma takes {problem.b_dtype} weights from tirx_cuda.repack, or without groups in a SplitConfig with "
+            "swap and tile_k in steps of 32"
         )
     if (run := problem.scale_depth) and run % depth and depth % run:
         yield f"tile_k is {depth}, but it must divide the {run} of K that share a scale, or be a multiple of it"

@@ -4,21 +4,22 @@ import functools
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 
 from ...errors import InvalidArgumentError
 from ...schedules import Gemm
 from ...schedules.core.checks import dtype_name, require_choice
-from ...schedules.core.operand import Array, Operand
+from ...schedules.core.operand import Array
 from ...schedules.core.registry import formats
 from ...schedules.elementwise.precision import HALVES
 from ...schedules.formats.packed import PackedFormat
+from ...schedules.formats.sparse import SparseFormat
 from ...schedules.gemm.packed.stages import format_of
 from .arrays import to_numpy
 
-TENSORS = ("codes", "scales", "row_scales", "k_order")
+TENSORS = ("codes", "scales", "row_scales", "k_order", "metadata")
 
 
 class Packing(NamedTuple):
@@ -29,11 +30,18 @@ class Packing(NamedTuple):
     group_size: int | None
     dtype: str | None
     reordered_k: bool
+    has_row_scales: bool
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """Those that `a` may have."""
+        format = formats()[self.format]
+        return (self.dtype,) if self.dtype else tuple(name for name, a in formats().items() if format.meets(a))
 
     @property
     def keywords(self) -> dict[str, Any]:
         """Those of a `Gemm`."""
-        b_scale = f"1x{self.group_size}" if self.group_size else "row"
+        b_scale = f"1x{self.group_size}" if self.group_size else "row" if self.has_row_scales else None
         return {"b_dtype": self.format, "b_scale": b_scale, "reordered_k": self.reordered_k}
 
 
@@ -49,20 +57,13 @@ class PackedWeights:
     scales: Any = field(default=None, repr=False)
     row_scales: Any = field(default=None, repr=False)
     k_order: Any = field(default=None, repr=False)
+    metadata: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(self.shape))
-        known = [name for name, each in formats().items() if isinstance(each, PackedFormat)]
-        require_choice("format", self.format, known)
-        if len(self.shape) not in (2, 3):
-            raise InvalidArgumentError(f"shape is {self.shape}, but it must be [K, N] or [G, K, N].")
-        problem = self._problem(self.dtype or HALVES[0])
-        has_halves = self.group_size and problem.dtype in format_of(problem).group_dtypes(problem.dtype)
-        require_choice(f"With {self.format}, dtype", self.dtype, HALVES if has_halves else (None,))
-        for name, operand in zip(TENSORS, _operands(problem), strict=True):
+        for name, wanted in zip(TENSORS, _layouts(self._packing), strict=True):
             tensor = getattr(self, name)
-            given = None if tensor is None else f"{tuple(tensor.shape)} of {dtype_name(tensor.dtype)}"
-            if given != (wanted := operand and f"{operand.shape(problem.extents)} of {operand.dtype}"):
+            if (given := None if tensor is None else (tuple(tensor.shape), dtype_name(tensor.dtype))) != wanted:
                 raise InvalidArgumentError(f"{name} is {given}, but in {self} it must be {wanted}.")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -75,35 +76,54 @@ class PackedWeights:
 
     def dequantize(self, dtype: Any = None) -> Array:
         """The float32 NumPy array of `shape` that a kernel multiplies by, beside an `a` of that type."""
-        require_choice("dtype", dtype := dtype_name(dtype) or self.dtype or "bfloat16", self._packing_dtypes)
+        require_choice(
+            "dtype",
+            dtype := dtype_name(dtype) or max(self._packing.dtypes, key="bfloat16".__eq__),
+            self._packing.dtypes,
+        )
         own, (k, n) = self.map(functools.partial(to_numpy, "A tensor")), self.shape[-2:]
-        values = format_of(self._problem(dtype)).weights(own.codes, own.scales, self.group_size, dtype)
+        if isinstance(format := formats()[self.format], SparseFormat):
+            values = format.unpack(own.codes, own.metadata)
+        else:
+            values = cast(PackedFormat, format).weights(own.codes, own.scales, self.group_size, dtype)
         values = values[..., :n, :k].astype(np.float32) * (1 if own.row_scales is None else own.row_scales[..., None])
         if own.k_order is not None:
             values = np.take_along_axis(values, np.argsort(own.k_order)[..., None, :], -1)
         return np.asarray(values).swapaxes(-1, -2)
 
-    @property
-    def _packing_dtypes(self) -> tuple[str, ...]:
-        return (self.dtype,) if self.dtype else HALVES
-
     @functools.cached_property
     def _packing(self) -> Packing:
-        return Packing(self.format, self.shape, self.group_size, self.dtype, self.k_order is not None)
+        return Packing(
+            self.format, self.shape, self.group_size, self.dtype, self.k_order is not None, self.row_scales is not None
+        )
 
     @functools.cached_property
     def _order_digest(self) -> bytes:
         return hashlib.sha256(to_numpy("k_order", self.k_order).tobytes()).digest()
 
-    def _problem(self, dtype: str) -> Gemm:
-        *groups, k, n = self.shape
-        layouts = {"batch": groups[0], "a_layout": "bmk", "b_layout": "bnk"} if groups else {"b_layout": "nk"}
-        return Gemm(m=1, n=n, k=k, dtype=dtype, **layouts, **self._packing.keywords)
 
-
-def _operands(problem: Gemm) -> tuple[Operand | None, ...]:
-    """One for each of `TENSORS`."""
-    return problem.b, problem.b.block_scale, problem.b.outer_scale, problem.k_order if problem.reordered_k else None
+@functools.lru_cache(maxsize=1024)
+def _layouts(packing: Packing) -> tuple[tuple[tuple[int, ...], str] | None, ...]:
+    """The shape and the type of each of `TENSORS`."""
+    require_choice(
+        "format",
+        packing.format,
+        [name for name, each in formats().items() if isinstance(each, PackedFormat | SparseFormat)],
+    )
+    if len(packing.shape) not in (2, 3):
+        raise InvalidArgumentError(f"shape is {packing.shape}, but it must be [K, N] or [G, K, N].")
+    *groups, k, n = packing.shape
+    layouts = {"batch": groups[0], "a_layout": "bmk", "b_layout": "bnk"} if groups else {"b_layout": "nk"}
+    problem = Gemm(m=1, n=n, k=k, dtype=packing.dtypes[0], **layouts, **packing.keywords)
+    has_halves = (
+        packing.group_size
+        and not problem.b.metadata
+        and problem.dtype in format_of(problem).group_dtypes(problem.dtype)
+    )
+    require_choice(f"With {packing.format}, dtype", packing.dtype, HALVES if has_halves else (None,))
+    b, k_order = problem.b, problem.k_order if packing.reordered_k else None
+    operands = b, b.block_scale, b.outer_scale, k_order, b.metadata
+    return tuple((each.shape(problem.extents), each.dtype) if each else None for each in operands)
 
 
 def unpacked_call(tensors: dict[str, Any]) -> Packing:
@@ -121,5 +141,6 @@ def unpacked_call(tensors: dict[str, Any]) -> Packing:
         if each:
             scales = (each.scales, each.row_scales) if each.group_size else (each.row_scales, None)
             tensors[name], (tensors[f"{name}_scale"], tensors[f"{name}_row_scale"]) = each.codes, scales
+            tensors[f"{name}_metadata"] = each.metadata
     tensors["k_order"] = b.k_order
     return b._packing

@@ -24,7 +24,7 @@ _AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # the field of a word that holds each of
 class Layer(NamedTuple):
     """A weight is its code's value, less the zero point, times both scales. Experts are a leading axis."""
 
-    element: str  # "int4", "int8", a float8, "mxfp4" or "nvfp4"
+    element: str  # "int4", "int8", a float8, "mxfp4", "nvfp4", or "2:4", whose codes are the weights themselves
     codes: Array  # uint8 of [N, K]
     scales: Array  # [N, groups], in the type that they had
     group: int  # of K
@@ -249,6 +249,29 @@ def _signed_zeros(source: Source, scales: Array, bits: int) -> Array | None:
     return np.broadcast_to(zeros.astype(np.uint8), scales.shape)
 
 
+def _sparse(source: Source) -> Layer:
+    """With no `weight_scale`, the scales have no group."""
+    weights = source.take("weight", (*_FLOATS[:2], *FLOAT8, "int8", "uint8"))
+    if weights.shape[-1] % 32:
+        raise source.refusal("weight", f"has a K of {weights.shape[-1]}, but it must be a multiple of 32")
+    counts = (weights != 0).reshape(*weights.shape[:-1], -1, 4).sum(-1, np.uint8)
+    if counts.max() > 2:
+        *row, four = map(int, np.unravel_index(np.argmax(counts > 2), counts.shape))
+        place = ", ".join([*map(str, row), f"{4 * four}:{4 * four + 4}"])
+        raise source.refusal(
+            "weight", f"has {counts[(*row, four)]} nonzeros in [{place}], but 2:4 allows two. Prune it first"
+        )
+    if not source.has("weight_scale"):
+        return Layer("2:4", weights, np.empty((*weights.shape[:-1], 0), np.float32), 0)
+    scales, group = _scale_matrix(source, "weight_scale", weights.shape)
+    if scales.shape[-1] > 1:
+        raise source.refusal("weight_scale", f"has groups of {group}, but sparse weights take one for each row at most")
+    return Layer("2:4", weights, scales, group)
+
+
+TELLING_NAMES = ("qweight", "q_weight", "weight_scale", "weight_scale_inv", "blocks")
+"""A quantized layer has one of these tensors, and no other layer does."""
+
 READERS: dict[str, Callable[[Source], Layer]] = {
     "gptq": functools.partial(_gptq, version=1),
     "gptq_v2": functools.partial(_gptq, version=2),
@@ -259,4 +282,5 @@ READERS: dict[str, Callable[[Source], Layer]] = {
     "fp8": _float8,
     "mxfp4": _gpt_oss,
     "nvfp4": _nvfp4,
+    "2:4": _sparse,
 }

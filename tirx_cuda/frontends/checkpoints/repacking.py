@@ -16,6 +16,8 @@ from ...schedules.elementwise.precision import HALVES
 from ...schedules.formats.fragment_order import pack_groups
 from ...schedules.formats.packed import PackedFormat
 from ...schedules.formats.packed_floats import MX_BIAS, NV_UNIT
+from ...schedules.formats.packed_integers import LARGEST_SCALE
+from ...schedules.formats.sparse import SparseFormat
 from .arrays import like
 from .packed_weights import PackedWeights
 from .readers import READERS, Layer, Source
@@ -52,11 +54,12 @@ def repack(
             raise source.refusal("pre_quant_scale", "scales the activations. Apply it to them, and leave it out here")
     layers = [READERS[format](source) for source in sources]
     layer = layers[0] if isinstance(prefix, str) else _stacked(layers, prefixes)
-    return _packed(layer, dtype_name(dtype)).map(functools.partial(like, sources[0].first))
+    packed = _sparse(layer) if layer.element == "2:4" else _packed(layer, dtype_name(dtype))
+    return packed.map(functools.partial(like, sources[0].first))
 
 
 def _stacked(layers: list[Layer], prefixes: list[str]) -> Layer:
-    kinds = [f"{each.element} of {each.codes.shape} in groups of {each.group}" for each in layers]
+    kinds = [f"{each.element} of {each.codes.dtype} {each.codes.shape} in groups of {each.group}" for each in layers]
     for prefix, kind, layer in zip(prefixes, kinds, layers, strict=True):
         if kind != kinds[0] or layer.codes.ndim != 2:
             raise InvalidArgumentError(
@@ -73,6 +76,16 @@ def _stacked(layers: list[Layer], prefixes: list[str]) -> Layer:
         if any(part is not None for part in parts):
             stacks[name] = np.stack([defaults[name] if part is None else part for part in parts])
     return first._replace(**stacks)
+
+
+def _sparse(layer: Layer) -> PackedWeights:
+    *experts, n, k = layer.codes.shape
+    format = cast(SparseFormat, formats()[f"sparse_{layer.codes.dtype.name}"])
+    codes, metadata = format.pack(layer.codes)
+    row_scales = np.ascontiguousarray(layer.scales[..., 0], np.float32) if layer.group else None
+    return PackedWeights(
+        format=format.name, shape=(*experts, k, n), codes=codes, metadata=metadata, row_scales=row_scales
+    )
 
 
 def _packed(layer: Layer, dtype: str) -> PackedWeights:
@@ -108,8 +121,7 @@ def _pack_each(format: PackedFormat, codes: Array) -> Array:
 
 
 def _in_range(scales: Array, dtype: str) -> Array:
-    """A kernel multiplies a bfloat16 scale by 64."""
-    limit = float(ml_dtypes.finfo(dtype).max) / (64 if dtype == "bfloat16" else 1)
+    limit = min(float(ml_dtypes.finfo(dtype).max), LARGEST_SCALE)
     if (largest := float(np.abs(scales.astype(np.float32)).max())) > limit:
         raise InvalidArgumentError(f"A scale is {largest:g}, but beside {dtype} they go up to {limit:g}.")
     return scales.astype(np.float32).astype(dtype)

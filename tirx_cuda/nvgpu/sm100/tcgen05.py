@@ -15,6 +15,7 @@ from ..fragments import Fragment
 from ..sm90.wgmma import STEP_BYTES
 from ..statements import Expr, cast, nvvm, registers, when
 from ..tiles import Tile, descriptor_at, size_of
+from .operands import TmemOperand
 from .tmem import TensorMemory
 
 SCALE_TILE_BYTES = 512  # four scales for each of 128 rows. Row r's lie at byte r % 32 * 16 + r // 32 * 4.
@@ -71,7 +72,7 @@ class TmemAccumulator(Piece):
 
     def multiply(
         self,
-        a: Tile,
+        a: Tile | TmemOperand,
         b: Tile,
         *,
         accumulate: Expr = True,
@@ -98,7 +99,8 @@ class TmemAccumulator(Piece):
         fields |= {"M": LANES * ctas, "N": self.columns, "K": depth}
         fields |= {"trans_a": a.transposed, "trans_b": not b.transposed}
         for step in range(steps):
-            matrices = [each.columns(step * width, width).descriptor(100) for each in (a, b.T)]
+            parts = (each.columns(step * width, width) for each in (a, b.T))
+            matrices = [each.descriptor(100) if isinstance(each, Tile) else each.address for each in parts]
             adds = accumulate if step == 0 else True
             with when(wanted(step * depth)):
                 if scales is None:

@@ -70,23 +70,23 @@ class TensorMemory(Piece):
     def wait_for(self, reader: PipelineConsumer) -> None:
         """Wait until that consumer's stage is full, and keep later work on TMEM behind the wait."""
         reader.wait()
-        _fence_after()
+        fence_after_sync()
 
     def _synchronize(self) -> None:
-        _fence_before()
+        fence_before_sync()
         nvvm.warp_sync()
         nvvm.barrier(0)
         if self.pair:  # no other cluster meets here: a CTA that waits while it holds the memory can block its peers
             nvvm.cluster_arrive(relaxed=True, aligned=False)
             nvvm.cluster_wait(aligned=False)
-        _fence_after()
+        fence_after_sync()
 
 
-def _fence_before() -> None:
+def fence_before_sync() -> None:
     nvvm.tcgen05_fence(kind=Tcgen05FenceKind.BEFORE_THREAD_SYNC)
 
 
-def _fence_after() -> None:
+def fence_after_sync() -> None:
     nvvm.tcgen05_fence(kind=Tcgen05FenceKind.AFTER_THREAD_SYNC)
 
 
@@ -126,7 +126,7 @@ class TmemProducer(Piece):
         """The address of a free accumulator. The consumers get it when the block's MMAs have finished."""
         accumulators, producer = self._accumulators, self._producer
         producer.wait()
-        _fence_after()
+        fence_after_sync()
         yield accumulators.address(producer.stage, producer.parity)
         accumulators.memory.signal(accumulators.pipeline.full[producer.stage])
         producer.advance()
@@ -157,7 +157,7 @@ class TmemConsumer(Piece):
         """`count` columns `of` all that the warp reads are now in its registers."""
         accumulators, memory = self._accumulators, self._accumulators.memory
         with when(count == (OVERLAP if accumulators.overlap else of)):
-            _fence_before()
+            fence_before_sync()
             nvvm.warp_sync()
             with when(memory.cta.lane == 0):
                 accumulators.pipeline.empty.arrive(self._consumer.stage, 0 if memory.pair else None)

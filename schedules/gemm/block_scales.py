@@ -1,13 +1,13 @@
 """Scales that change along K, as each thread needs them for its fragment."""
 
-from ....nvgpu import Fragment
-from ....nvgpu.packing import load_global
-from ....nvgpu.statements import Expr, all_of, assign, nvvm, unrolled, variable
-from ...core.arguments import Arguments
-from ..operands import Matrix
-from ..problem import Gemm
-from ..tile_schedulers import WorkTile
+from ...nvgpu import Fragment
+from ...nvgpu.packing import load_global
+from ...nvgpu.statements import Expr, all_of, assign, nvvm, unrolled, variable
+from ..core.arguments import Arguments
+from .operands import Matrix
+from .problem import Gemm
 from .staged_scales import StagedScales
+from .tile_schedulers import WorkTile
 
 
 class GlobalScales:

@@ -4,16 +4,17 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ....enums.nvvm import MMALayout, NVVMMemorySpace
-from ....nvgpu import Cta, Fragment, Tile
-from ....nvgpu.packing import pack
-from ....nvgpu.statements import Expr, assign, nvvm, unrolled, when
-from ....nvgpu.tiles import size_of
-from ...core.arguments import Arguments
-from ..fused_epilogue import FusedEpilogue, epilogue_operands
-from ..problem import Gemm
-from ..stores import StagedStore
-from ..tile_schedulers import WorkTile
+from ...enums.nvvm import MMALayout, NVVMMemorySpace
+from ...nvgpu import Cta, Fragment, Tile
+from ...nvgpu.packing import pack
+from ...nvgpu.statements import Expr, assign, nvvm, unrolled, when
+from ...nvgpu.tiles import size_of
+from ..core.arguments import Arguments
+from ..elementwise.fast_math import emit_value
+from .fused_epilogue import FusedEpilogue, epilogue_operands
+from .problem import Gemm
+from .stores import StagedStore
+from .tile_schedulers import WorkTile
 
 PIECE = 64  # the most rows of the output whose inputs are loaded together
 
@@ -47,7 +48,8 @@ class TransposedEpilogue(FusedEpilogue):
                 for (block, half), column in self._columns.items():
                     loaded = by_row | self._by_column[block, half] | self._load("mn", row, column, 1)
                     products = [each[block, start // 8 + group, half, at] for each in sums]
-                    assign(outputs[block, group, half, at], self._value(products, loaded, row, column, 0))
+                    value = self._value(products, loaded, row, column, 0)
+                    assign(outputs[block, group, half, at], emit_value(value))
         if epilogue_operands(self._problem):  # so that all loads are under way before the first store
             nvvm.pin(outputs.values)
         return outputs

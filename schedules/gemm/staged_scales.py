@@ -1,13 +1,13 @@
 """float8 block scales that travel with the stages. A warp beside the producer copies them, one word for each row."""
 
-from ....nvgpu.addresses import offset_address
-from ....nvgpu.barriers import PipelineProducer
-from ....nvgpu.packing import load_shared
-from ....nvgpu.statements import Expr, assign, cast, ceil_div, nvvm, serial, variable, when
-from ..operands import Matrix
-from ..problem import Gemm
-from ..stages import Stages
-from ..tile_schedulers import WorkTile
+from ...nvgpu.addresses import offset_address
+from ...nvgpu.barriers import PipelineProducer
+from ...nvgpu.packing import load_shared
+from ...nvgpu.statements import Expr, assign, cast, ceil_div, nvvm, serial, variable, when
+from .operands import Matrix
+from .problem import Gemm
+from .stages import Stages
+from .tile_schedulers import WorkTile
 
 
 def _counts(problem: Gemm, tile: tuple[int, int]) -> dict[Matrix, int]:

@@ -1,0 +1,125 @@
+"""A layer of experts as a PyTorch operator, and Hugging Face's expert modules on it."""
+
+import copy
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import FallbackWarning
+from ..frontends.experts import experts as run_experts
+from ..schedules.experts.limits import MAX_EXPERTS, VECTOR
+from . import gradients
+from .functions import _autocast, _is_autocast, grouped_matmul
+from .registration import chip_of, define
+
+_NAME, _INTERFACE = "tirx_cuda", "transformers.integrations.moe"
+_HALVES = (torch.float16, torch.bfloat16)
+# By the class of a module's `act_fn`.
+_ACTIVATIONS = {"SiLU": "silu", "SiLUActivation": "silu", "ReLU": "relu", "GELUActivation": "gelu"}
+_ACTIVATIONS |= dict.fromkeys(("GELUTanh", "NewGELUActivation"), "gelu_tanh")
+
+
+def experts(
+    x: Tensor,
+    choices: Tensor,
+    weights: Tensor,
+    gate: Tensor | None,
+    up: Tensor,
+    down: Tensor,
+    *,
+    activation: str | None = "silu",
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor:
+    """`tirx_cuda.experts`. Where a gradient is needed, it runs as grouped GEMMs, which have a backward pass."""
+    tensors = [x, gate, up, down, gate_bias, up_bias, down_bias]
+    x, gate, up, down, gate_bias, up_bias, down_bias = tensors = (
+        [*map(_autocast, tensors)] if _is_autocast(x) else tensors
+    )
+    if not _needs_gradient(weights, *tensors):
+        return torch.ops.tirx_cuda.experts(x, choices, weights, *tensors[1:], activation)
+    first = {"b": up, "bias": up_bias} if gate is None else {"b": gate, "bias": gate_bias, "b2": up, "bias2": up_bias}
+    layer = functools.partial(grouped_matmul, **first, activation=activation)
+    return _in_steps(x, choices, weights, lambda rows, sizes: layer(rows, group_sizes=sizes), down, down_bias)
+
+
+def _needs_gradient(*tensors: Tensor | None) -> bool:
+    return bool(torch.is_grad_enabled()) and any(each is not None and each.requires_grad for each in tensors)
+
+
+def _in_steps(
+    x: Tensor, choices: Tensor, weights: Tensor, first_layer: Callable[..., Tensor], down: Tensor, bias: Tensor | None
+) -> Tensor:
+    """PyTorch sorts, gathers and adds up. Choices that name no expert sort last, and so are in no group."""
+    count, top_k = down.shape[0], choices.shape[-1]
+    is_valid = (choices >= 0) & (choices < count)
+    chosen, order = torch.where(is_valid, choices, count).flatten().sort(stable=True)
+    sizes = torch.searchsorted(chosen, torch.arange(count + 1, device=x.device), out_int32=True).diff()
+    is_grouped = (chosen < count)[:, None]
+    rows = x.unsqueeze(-2).expand(*choices.shape, -1).reshape(-1, x.shape[-1])[order]
+    results = torch.where(is_grouped, grouped_matmul(first_layer(rows, sizes), down, sizes, bias=bias), 0)
+    by_token = results[order.argsort()].view(*choices.shape[:-1], top_k, x.shape[-1])
+    return (by_token.float() * torch.where(is_valid, weights, 0).unsqueeze(-1)).sum(-2).to(x.dtype)
+
+
+def swap_experts(model: torch.nn.Module) -> list[str]:
+    """Through the registry that `transformers` has for this. Returns the names of the modules."""
+    modules = {name: each for name, each in model.named_modules() if _is_experts(each)}
+    for module in modules.values():
+        sys.modules[_INTERFACE].ALL_EXPERTS_FUNCTIONS.register(_NAME, _forward)
+        module.config = copy.copy(module.config)  # the model shares it with modules that we do not take
+        module.config._experts_implementation = _NAME
+    return list(modules)
+
+
+def _is_experts(module: torch.nn.Module) -> bool:
+    down = getattr(module, "down_proj", None)
+    is_dense = type(down) is torch.nn.Parameter and down.ndim == 3 and down.is_floating_point() and down.itemsize > 1
+    is_registered = _INTERFACE in sys.modules and all(hasattr(module, each) for each in ("config", "is_concatenated"))
+    return is_dense and is_registered and not getattr(module, "has_post_expert_norm", False)
+
+
+def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    name, routing = "gate_up_proj" if module.has_gate else "up_proj", (top_k_index, top_k_weights)
+    tensors = [hidden_states, *(getattr(module, each) for each in (name, "down_proj"))]
+    tensors += [getattr(module, f"{each}_bias") if module.has_bias else None for each in (name, "down_proj")]
+    x, first, down, bias, down_bias = map(_autocast, tensors) if _is_autocast(hidden_states) else tensors
+    if x.dtype not in _HALVES:
+        message = f"{type(module).__name__} runs on PyTorch's kernels, since it is {x.dtype}. Make it a 16-bit type."
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+        return type(module).forward.__wrapped__(module, hidden_states, *routing)
+    first, down = (first, down) if module.is_transposed else (first.mT, down.mT)
+    if (activation := _fused_activation(module, x, down)) is None:
+        activate = module._apply_gate if module.has_gate else module.act_fn
+        return _in_steps(
+            x, *routing, lambda rows, sizes: activate(grouped_matmul(rows, first, sizes, bias=bias)), down, down_bias
+        )
+    gate, up = first.chunk(2, -1) if module.has_gate else (None, first)
+    gate_bias, up_bias = bias.chunk(2, -1) if module.has_gate and bias is not None else (None, bias)
+    biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
+    return experts(x.contiguous(), *routing, gate, up, down, activation=activation, **biases)
+
+
+def _fused_activation(module: Any, x: Tensor, down: Tensor) -> str | None:
+    """None unless the four kernels of `experts` can take the module."""
+    has_plain_gate = type(module)._apply_gate is sys.modules[_INTERFACE]._default_apply_gate
+    fits = down.shape[0] <= MAX_EXPERTS and not any(size % VECTOR for size in down.shape[1:])
+    if not torch.compiler.is_compiling():
+        fits = fits and ((chip := chip_of(x)).has_wgmma or chip.has_tcgen05)
+    return _ACTIVATIONS.get(type(getattr(module, "act_fn", None)).__name__) if has_plain_gate and fits else None
+
+
+define(
+    "experts",
+    "Tensor x, Tensor choices, Tensor weights, Tensor? gate, Tensor up, Tensor down, "
+    "Tensor? gate_bias, Tensor? up_bias, Tensor? down_bias, str? activation",
+    run_experts,
+    lambda x, **_: x.new_empty(x.shape),
+    gradients.refuse,
+)
