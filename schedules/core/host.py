@@ -84,7 +84,7 @@ def pointer_to(name: str, buffer: Any, offset_bytes: Expr = 0) -> Expr:
 
 def declare_operands(problem: Problem) -> Arguments[Any]:
     """The parameters that a problem has when it is compiled by itself."""
-    extents = {axis: tvm.tirx.Var(axis, "int64") if size is None else size for axis, size in problem.extents.items()}
+    extents = {axis: _free_extent(problem, axis) if size is None else size for axis, size in problem.extents.items()}
     parameters = [_parameter(operand, extents) for operand in problem.operands]
     arguments = Arguments(problem, extents, {})
     for operand, parameter in zip(problem.operands, parameters, strict=True):
@@ -94,6 +94,12 @@ def declare_operands(problem: Problem) -> Arguments[Any]:
             else Tensor(pointer_to(operand.name, parameter), _strides(arguments, operand, parameter))
         )
     return arguments
+
+
+def _free_extent(problem: Problem, axis: str) -> Expr:
+    """TVM reads it from a shape. Where every operand is packed along the axis, a shape counts whole blocks."""
+    block = min((each.block(axis) for each in problem.operands if axis in each.axes), default=1)
+    return tvm.tirx.Var(axis, "int64") * block
 
 
 def free_strides(name: str, shape: Sequence[Expr]) -> list[Any]:
@@ -115,7 +121,7 @@ def require_compact(buffer: Any, axes: Iterable[int], rule: str) -> None:
 def _parameter(operand: Operand, extents: dict[str, Expr]) -> Any:
     if operand.is_number:
         return T.arg(operand.name, tvm.tirx.Var(operand.name, operand.dtype))
-    shape = [cast(size, "int64") for size in operand.shape(extents)]
+    shape = [tvm.sym.Analyzer().simplify(cast(size, "int64")) for size in operand.shape(extents)]
     strides = free_strides(operand.name, shape)
     return T.arg(operand.name, T.buffer(shape, operand.dtype, strides=strides, align=1, layout=None))
 

@@ -10,6 +10,7 @@ from support.gemms import target
 import tirx_cuda
 from tirx_cuda import InvalidArgumentError, repack
 
+OPTIONS = {"ct_uint4": {"group_size": 48}}
 RANDOM = np.random.default_rng(0)
 
 
@@ -22,7 +23,10 @@ def pruned(*shape, dtype="float16"):
 @pytest.mark.parametrize("name", checkpoints.LAYERS)
 def test_a_layer_means_what_its_library_says(name):
     format, packed_as = checkpoints.LAYERS[name]
-    weights, expected = repack(checkpoints.TENSORS, format, prefix=f"{name}."), checkpoints.expected(name)
+    weights, expected = (
+        repack(checkpoints.TENSORS, format, prefix=f"{name}.", **OPTIONS.get(name, {})),
+        checkpoints.expected(name),
+    )
     assert (weights.format, weights.shape) == (packed_as, expected.shape)
     # Both round each weight to 16 bits, some libraries twice.
     np.testing.assert_allclose(weights.dequantize(), expected, rtol=2**-7, atol=1e-7)
@@ -34,7 +38,10 @@ def test_a_layer_means_what_its_library_says(name):
     + [pytest.param(name, "h100", marks=pytest.mark.slow) for name in checkpoints.LAYERS],
 )
 def test_matmul_takes_it(name, chip):
-    weights, expected = repack(checkpoints.layer(name), checkpoints.LAYERS[name][0]), checkpoints.expected(name)
+    weights, expected = (
+        repack(checkpoints.layer(name), checkpoints.LAYERS[name][0], **OPTIONS.get(name, {})),
+        checkpoints.expected(name),
+    )
     x = RANDOM.standard_normal((21, expected.shape[-2])).astype(weights.dtype or "bfloat16")
     options, product = {}, x.astype(float) @ expected
     if expected.ndim == 3:
@@ -78,6 +85,7 @@ def changed(name, **changes):
     ("tensors", "format", "options", "message"),
     [
         (changed("awq", qzeros=lambda _: None), "awq", {}, "qzeros is missing"),
+        (changed("ct_uint4"), "compressed-tensors", {}, "may mean 48 or 64. Pass group_size"),
         (changed("awq"), "gptq", {}, "scales is"),
         (changed("awq"), "AWQ", {}, "format is 'AWQ'"),
         (changed("awq"), "awq", {"prefix": "layer."}, "layer.qweight is missing"),

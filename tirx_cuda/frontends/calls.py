@@ -183,9 +183,9 @@ def _problem(views: Views, grouping: str | None, fields: dict[str, Any]) -> Gemm
 
     def alignment(*operands: Any) -> int:
         """The driver's manual wants rows that do not overlap, so a broadcast view counts as unaligned."""
-        length = operands[0].shape(problem.extents)[-1]
+        shape = operands[0].shape(problem.extents)
         return min(
-            1 if views.rows_overlap(each.name, each.axes, length) else views.alignment(each.name, each.axes)
+            1 if views.rows_overlap(each.name, each.axes, shape) else views.alignment(each.name, each.axes)
             for each in operands
         )
 

@@ -80,8 +80,9 @@ class Views:
             return size
         return max(size, math.gcd(16, tensor.misalignment, *(stride * size for stride in outer)))
 
-    def rows_overlap(self, name: str, axes: str, length: int) -> bool:
-        return any(self.axes[axis].extent > 1 and self.axes[axis].stride(name) < length for axis in axes[:-1])
+    def rows_overlap(self, name: str, axes: str, shape: tuple[int, ...]) -> bool:
+        outer = zip(axes, shape[:-1], strict=False)
+        return any(extent > 1 and self.axes[axis].stride(name) < shape[-1] for axis, extent in outer)
 
     @staticmethod
     def _can_be_batch(axis: Axis) -> bool:
