@@ -1,5 +1,7 @@
-"""GEMMs whose operands are expressions of loads."""
+"""GEMMs whose operands are expressions of loads, which warps evaluate on the way into the stages."""
 
-from ..core.registry import Part
+from .problem import ComputedGemm
+from .prologue import Prologue, Source
+from .templates import COMPUTED_TEMPLATES
 
-COMPUTED_TEMPLATES: tuple[Part, ...] = ()
+__all__ = ["COMPUTED_TEMPLATES", "ComputedGemm", "Prologue", "Source"]

@@ -11,6 +11,7 @@ from tvm import tirx
 
 from ...nvgpu.statements import Expr, cast
 
+_MOST_WRITTEN_OUT = 2000  # nodes
 _FIELDS = {
     tirx.Cast: ("value",),
     tirx.Not: ("a",),
@@ -123,3 +124,18 @@ def name_shared(value: Expr, bind: Callable[[Expr], Expr]) -> Expr:
         return bind(rebuilt(node, operands)) if is_shared else rebuilt(node, operands)
 
     return fold(value, combine)
+
+
+def as_text(value: Expr) -> str:
+    """Tuning records know an expression by this text. Only one that is too long to write out names its shared parts."""
+    steps: list[tuple[Any, Expr]] = []
+
+    def bind(part: Expr) -> Expr:
+        steps.append((tvm.tirx.Var(f"t{len(steps)}", part.ty), part))
+        return steps[-1][0]
+
+    def text(part: Expr) -> str:
+        return " ".join(part.script(verbose_expr=False).split())
+
+    last = value if tree_size(value) <= _MOST_WRITTEN_OUT else name_shared(without_lets(value), bind)
+    return "".join(f"{var.name} = {text(part)}; " for var, part in steps) + text(last)

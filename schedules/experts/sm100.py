@@ -15,7 +15,7 @@ from ...nvvm.tensor_core.tcgen05 import LANES
 from ..core.arguments import Arguments
 from ..gemm.cost import Effort, Model
 from ..gemm.problem import Gemm
-from ..gemm.sm100.persistent import BlackwellConfig, BlackwellTemplate, mainloop_shape
+from ..gemm.sm100.persistent import BlackwellConfig, BlackwellTemplate
 from ..gemm.sm100.tcgen05 import FIRST_GATHERER, LOAD_WARP, MMA_WARP, MainloopShape, Tcgen05Mma
 from ..gemm.sm100.transposed import WARP_COLUMNS, transposed_epilogue_warp
 from ..gemm.stages import default_depth
@@ -109,7 +109,7 @@ class BlackwellGathered(BlackwellRouted):
 
 def _shape_of(problem: Gemm, config: BlackwellConfig) -> MainloopShape:
     if config.tile_m >= LANES:
-        return mainloop_shape(problem, config)
+        return BlackwellTemplate().shape(problem, config)
     depth = config.tile_k or default_depth(problem)
     return MainloopShape(problem, (config.tile_m, config.tile_n), depth, config.stages, swap=True)
 

@@ -14,9 +14,8 @@ from ...nvgpu.packing import wide_type
 from ...nvgpu.statements import Expr, cast
 from ..core.checks import require_alignment, require_choice
 from ..core.operand import Operand
-from ..elementwise.expressions import name_shared, nodes_of, substitute, tree_size, without_lets
+from ..elementwise.expressions import as_text, nodes_of, substitute, without_lets
 
-_MOST_WRITTEN_OUT = 2000  # nodes
 INDICES = ("batch", "row", "column")
 INPUT_DTYPES = (
     *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2", "bool"),
@@ -107,7 +106,7 @@ class Epilogue:
         dtypes += ["int32"] * len(INDICES) * indexed
         self._variables = [tvm.tirx.Var(f"x{index}", dtype) for index, dtype in enumerate(dtypes)]
         value = _checked(function(*self._variables), self._variables)
-        self._value, self._text = without_lets(value), _as_text(value)
+        self._value, self._text = without_lets(value), as_text(value)
 
     @classmethod
     def named(
@@ -195,21 +194,6 @@ class Epilogue:
 
     def __hash__(self) -> int:
         return hash((self._text, self._inputs))
-
-
-def _as_text(value: Expr) -> str:
-    """Tuning records know an epilogue by this text. Only one that is too long to write out names its shared parts."""
-    steps: list[tuple[Any, Expr]] = []
-
-    def bind(part: Expr) -> Expr:
-        steps.append((tvm.tirx.Var(f"t{len(steps)}", part.ty), part))
-        return steps[-1][0]
-
-    def text(part: Expr) -> str:
-        return " ".join(part.script(verbose_expr=False).split())
-
-    last = value if tree_size(value) <= _MOST_WRITTEN_OUT else name_shared(without_lets(value), bind)
-    return "".join(f"{var.name} = {text(part)}; " for var, part in steps) + text(last)
 
 
 def _checked(value: Any, variables: list[Any]) -> Expr:

@@ -193,6 +193,8 @@ class GemmOperands(Problem):
             raise InvalidArgumentError(
                 f"k is {self.k}, but with {self.a_scale} scales it must be a multiple of {scaling.block}."
             )
+        if self.k is None and SUB_BYTE.get(self.dtype) == SUB_BYTE.get(self.b_dtype) == 6:
+            raise InvalidArgumentError("k is None, but no shape of two 6-bit operands gives it. Pass k.")
         for name, dtype, layout in (("a", self.dtype, self.a_layout), ("b", self.b_dtype, self.b_layout)):
             if dtype in SUB_BYTE and not layout.endswith("k"):
                 raise InvalidArgumentError(

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from ...backend.chips import Chip
 from ...nvgpu import Cta, Fragment
 from ...nvgpu.addresses import offset_address
 from ...nvgpu.packing import load_global, pack
@@ -33,13 +34,14 @@ from ...nvgpu.statements import (
 )
 from ..core.template import OutOfScope
 from ..core.workspace import workspace
-from .cost import Effort, Model
+from .cost import Effort, Model, model_of
 from .fused_epilogue import FusedEpilogue
 from .problem import Gemm
 from .stages import default_depth
 from .tile_schedulers import Rasterization, StaticScheduler, WorkTile
 
 _LEAST_SHARE = 4  # steps, since each stretch costs a tile of partial sums
+_MOST_WAVES = 6
 _LEAST_STEPS = 32  # of a problem for which it is offered
 _MOST_STEPS = 1 << 22  # beyond which tiles stay whole, so that the steps of a wave fit 32 bits
 # The sums lie in patches of whole sectors, both for a fragment's stores and for a warp's loads of four to a thread.
@@ -172,9 +174,14 @@ def objections_to_stream_k(problem: Gemm, tile_n: int) -> Iterator[str]:
         yield f"tile_n is {tile_n}, but stream-K needs a multiple of {_PATCH_COLUMNS}"
 
 
-def suits_stream_k(problem: Gemm) -> bool:
-    """With a short K, the partial sums cost more than a wave does."""
-    return not problem.grouping and (problem.k is None or problem.k >= _LEAST_STEPS * default_depth(problem))
+def suits_stream_k(problem: Gemm, chip: Chip) -> bool:
+    """With a short K, the partial sums cost more than a wave does. Among many waves, the last one matters little."""
+    has_few_waves = model_of(problem, chip).tiles(128, 256) <= _MOST_WAVES * chip.sms
+    return (
+        has_few_waves
+        and not problem.grouping
+        and (problem.k is None or problem.k >= _LEAST_STEPS * default_depth(problem))
+    )
 
 
 def streamed(model: Model, effort: Effort, loop_cycles: float, tile: tuple[int, int], ctas: int) -> Effort:

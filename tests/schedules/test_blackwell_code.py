@@ -11,12 +11,12 @@ import tirx_cuda
 from tirx_cuda.backend.targets import CHIPS
 from tirx_cuda.planning.choice import best_config
 from tirx_cuda.schedules import BlackwellConfig, Epilogue, Gemm
-from tirx_cuda.schedules.gemm.sm100.persistent import BlackwellTemplate, mainloop_shape
+from tirx_cuda.schedules.gemm.sm100.persistent import BlackwellTemplate
 
 
 def design(problem):
     config = best_config(problem, CHIPS["b200"])
-    return config.tile_m, config.tile_n, mainloop_shape(problem, config).depth, config.stages
+    return config.tile_m, config.tile_n, BlackwellTemplate().shape(problem, config).depth, config.stages
 
 
 @pytest.mark.parametrize("size", [8192, 16384])
@@ -41,7 +41,10 @@ def test_few_rows_swap_the_operands_and_split_k(rows):
 
 @pytest.mark.parametrize("problem", [Gemm(m=256, n=256, k=256), scaled(256, 256, 256, E2M1, "nvfp4")])
 def test_the_widest_tile_has_two_accumulators(problem):
-    assert BlackwellTemplate().accumulators(mainloop_shape(problem, Main())) == (2, problem.scaling is not None)
+    assert BlackwellTemplate().accumulators(BlackwellTemplate().shape(problem, Main())) == (
+        2,
+        problem.scaling is not None,
+    )
 
 
 def square(**fields):

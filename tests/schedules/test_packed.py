@@ -2,7 +2,7 @@
 
 import pytest
 from support import drawn_weights
-from support.blackwell import E2M1, E2M3, E4M3, Main
+from support.blackwell import E2M1, E4M3, Main
 from support.gemms import assert_exact, target
 
 import tirx_cuda
@@ -29,7 +29,6 @@ def test_mixed_widths_may_end_halfway_through_a_stage(dtype, b_dtype, tile_m):
     [
         (E4M3, "plain", (32, 416), 32),
         (E2M1, "blocked", (64, 576), 64),
-        pytest.param(E2M3, "blocked", (128, 384), 128, marks=pytest.mark.slow),
     ],
 )
 def test_block_scaled_kernels_take_k_at_the_call(dtype, layout, depths, step):

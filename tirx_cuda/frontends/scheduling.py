@@ -92,7 +92,7 @@ def decide(func: Any, name: str, target: Any, config: Config | None = None) -> D
     if runs_on_host(func):
         chip = chip_of(target)
         try:
-            found = match_any_family(func)
+            found = match_any_family(func, chip)
             plan = planning.plan(found.problem, chip, config)
         except NoMatch as error:
             reason = str(error)

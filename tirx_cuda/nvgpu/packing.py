@@ -60,7 +60,7 @@ def _from_low_bits(bits: Expr, dtype: str) -> Expr:
     return cast(cast(bits, f"uint{8 * size_of(dtype)}"), dtype)
 
 
-def _words(size: int, dtype: str) -> list[Expr]:
+def loaded_words(size: int, dtype: str) -> list[Expr]:
     word = dtype if size_of(dtype) >= 4 else f"uint{8 * min(4, size)}"
     words = registers(size // size_of(word), word, "loaded")
     return [words[at] for at in range(size // size_of(word))]
@@ -68,14 +68,14 @@ def _words(size: int, dtype: str) -> list[Expr]:
 
 def load_shared(address: Expr, count: int, dtype: str, space: NVVMMemorySpace = NVVMMemorySpace.Shared) -> list[Expr]:
     """`count` values in one access, still packed."""
-    words = _words(count * size_of(dtype), dtype)
+    words = loaded_words(count * size_of(dtype), dtype)
     nvvm.load(words, address, space=space)
     return words
 
 
 def load_global(address: Expr, count: int, dtype: str, inside: Expr = True) -> list[Expr]:
     """`count` values in one access, unpacked. They are zero unless `inside`."""
-    words = _words(count * size_of(dtype), dtype)
+    words = loaded_words(count * size_of(dtype), dtype)
     load_words(words, address, inside)
     return unpack(words, count, dtype)
 

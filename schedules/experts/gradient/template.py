@@ -11,6 +11,7 @@ from ...core.arguments import Arguments
 from ...core.problem import USUAL_EXTENT
 from ...core.registry import remembered
 from ...core.template import ConfigT
+from ...gemm.on_gemm import OnGemm
 from ...gemm.problem import Gemm
 from ...gemm.sm80.portable import PortableConfig, PortableTemplate
 from ...gemm.sm90.persistent import ROOMY_PRODUCER, HopperConfig, HopperTemplate
@@ -18,7 +19,6 @@ from ...gemm.sm100.persistent import BlackwellConfig, BlackwellTemplate
 from ...gemm.stages import default_depth
 from ...gemm.template import GemmTemplate
 from ...gemm.tile_schedulers import Rasterization, StaticScheduler
-from ..on_gemm import OnGemm
 from .parts import RaggedArguments, RaggedLoader, RaggedScheduler
 from .problem import GroupedGradient
 

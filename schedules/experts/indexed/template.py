@@ -10,10 +10,10 @@ from ....nvgpu.packing import load_global
 from ....nvgpu.statements import Expr, cast
 from ...core.arguments import Arguments, Tensor
 from ...core.workspace import workspace
+from ...gemm.on_gemm import OnGemm
 from ...gemm.problem import Gemm
 from ...gemm.sm90.persistent import HopperConfig
 from ...gemm.sm100.persistent import BlackwellConfig
-from ..on_gemm import OnGemm
 from ..routed import RoutedTemplate
 from ..routing import Routing, emit_sort, scratch_bytes
 from ..scheduler import RoutedArguments

@@ -47,13 +47,14 @@ class BlackwellConfig:
 class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
     config_type = BlackwellConfig
     epilogue: type[FusedEpilogue] = PairedEpilogue
+    shape_type = MainloopShape
     least_chunk = 1  # for a store that needs so many columns at once
 
     def runs_on(self, chip: Chip) -> bool:
         return chip.has_tcgen05
 
     def emit(self, arguments: Arguments[Gemm], config: BlackwellConfig, chip: Chip) -> None:
-        shape, ctas = mainloop_shape(arguments.problem, config), config.tile_m // LANES
+        shape, ctas = self.shape(arguments.problem, config), config.tile_m // LANES
         count, overlap = self.accumulators(shape)
 
         cta = Cta(shape.threads, cluster=ctas)
@@ -76,11 +77,9 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
                 self.producer(mma.stages, scheduler)
             with when(cta.warp == MMA_WARP), when(cta.rank == 0), when(nvvm.elect_sync()):
                 self.mainloop(mma, accumulators, scheduler)
-            if shape.gatherers:
+            if shape.helpers:
                 with when(cta.warp >= FIRST_GATHERER):
-                    producer = mma.stages.pipeline.producer()
-                    for work in scheduler.tiles():
-                        mma.gather_scales(producer, work)
+                    self.helper_warps(mma, scheduler)
             with when(cta.warp < LOAD_WARP):
                 self.epilogue_warp(mma, accumulators, scheduler, store)
 
@@ -90,6 +89,12 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
             for step in serial(work.steps):
                 stages.load(producer, work, step)
                 producer.advance()
+
+    def helper_warps(self, mma: Tcgen05Mma, scheduler: TileScheduler) -> None:
+        """They fill what TMA cannot of each stage."""
+        producer = mma.stages.pipeline.producer()
+        for work in scheduler.tiles():
+            mma.gather_scales(producer, work)
 
     def mainloop(self, mma: Tcgen05Mma, accumulators: TmemPipeline, scheduler: TileScheduler) -> None:
         """This thread consumes the stages, and produces the accumulators."""
@@ -124,6 +129,14 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
     def finish_chunk(self, arguments: Arguments[Gemm], sums: list[Fragment], own: WorkTile, store: StagedStore) -> None:
         store.store(self.epilogue(arguments, own).fragment(sums), own)
 
+    def shape(self, problem: Gemm, config: BlackwellConfig) -> MainloopShape:
+        depth = config.tile_k or default_depth(problem)
+        return self.shape_type(problem, (LANES, config.tile_n), depth, config.stages, pair=config.tile_m > LANES)
+
+    def fitting_stages(self, problem: Gemm, config: BlackwellConfig, chip: Chip) -> int:
+        shape = self.shape(problem, config)
+        return (chip.shared_bytes - self._other_bytes(shape)) // shape.stage_bytes
+
     def accumulators(self, shape: MainloopShape) -> tuple[int, bool]:
         """How many fit beside the scales, and whether they must overlap for that."""
         missing = 2 * shape.sum_columns + shape.scale_columns - COLUMNS
@@ -140,7 +153,7 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
         return staging_bytes(shape.problem, 4, self.chunk(shape.problem, shape.columns), tma=True) + _PADDING_BYTES
 
     def objections(self, problem: Gemm, config: BlackwellConfig, chip: Chip) -> Iterator[str]:
-        shape = mainloop_shape(problem, config)
+        shape = self.shape(problem, config)
         yield from shape.objections(chip)
         if config.tile_m not in (LANES, 2 * LANES) or config.tile_m > LANES * chip.sms:
             yield f"tile_m is {config.tile_m}, but it must be 128 for one CTA, or 256 for a pair on two SMs"
@@ -165,17 +178,16 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
             config = self.config_type(
                 tile_m=tile_m, tile_n=tile_n, tile_k=tile_k, band=2048 // tile_m, launch_control=launch_control
             )
-            shape = mainloop_shape(problem, config)
-            fitting = (chip.shared_bytes - self._other_bytes(shape)) // shape.stage_bytes
+            shape, fitting = self.shape(problem, config), self.fitting_stages(problem, config, chip)
             yield replace(config, stages=max(1, min(fitting, max(_STAGES, _STAGES_BYTES // shape.stage_bytes))))
 
     def loop_cycles(self, model: Model, config: BlackwellConfig) -> float:
         """The mainloop of one tile."""
-        shape = mainloop_shape(model.problem, config)
+        shape = self.shape(model.problem, config)
         return shape.step_cycles(model) * int(ceil_div(model.sizes.k, shape.depth))
 
     def effort(self, model: Model, config: BlackwellConfig) -> Effort:
-        shape, constants, tile = mainloop_shape(model.problem, config), model.constants, (config.tile_m, config.tile_n)
+        shape, constants, tile = self.shape(model.problem, config), model.constants, (config.tile_m, config.tile_n)
         tiles = model.tiles(*tile)
         waves = tiles / max(1, model.chip.sms // (1 + shape.pair))
         loop = self.loop_cycles(model, config)
@@ -186,8 +198,3 @@ class BlackwellTemplate(GemmTemplate[BlackwellConfig]):
             epilogue + constants.cluster_start * shape.pair + waves * constants.launch_control * config.launch_control
         )
         return Effort(cycles, ending, tiles * math.prod(tile), model.loaded_bytes(*tile), waves)
-
-
-def mainloop_shape(problem: Gemm, config: BlackwellConfig) -> MainloopShape:
-    depth = config.tile_k or default_depth(problem)
-    return MainloopShape(problem, (LANES, config.tile_n), depth, config.stages, pair=config.tile_m > LANES)

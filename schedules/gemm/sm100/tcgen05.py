@@ -79,6 +79,11 @@ class MainloopShape:
         return min(_GATHERERS, self.stages) if is_needed else 0
 
     @property
+    def helpers(self) -> int:
+        """The warps that add to each stage."""
+        return min(1, self.gatherers)
+
+    @property
     def threads(self) -> int:
         return 32 * (FIRST_GATHERER + self.gatherers)
 
@@ -160,7 +165,7 @@ class Tcgen05Mma:
             loader=ShortStepLoader if has_short_step(self._problem) else loader,
             b_is_read_once=b_is_read_once,
             pair=shape.pair,
-            helpers=min(1, shape.gatherers),
+            helpers=shape.helpers,
         )
         self._scales = [
             ScaleLoader(memory, arguments, matrix, shape.stages, extent, shape.depth) for matrix, extent in shape.scaled

@@ -41,7 +41,7 @@ class BlackwellStreamKTemplate(BlackwellTemplate):
 
     def candidates(self, problem: Gemm, chip: Chip) -> Iterator[BlackwellConfig]:
         """It fills the waves whatever the tile, so only the largest ones are worth a look."""
-        for config in super().candidates(problem, chip) if suits_stream_k(problem) else ():
+        for config in super().candidates(problem, chip) if suits_stream_k(problem, chip) else ():
             if config.tile_n in (256, 128, 64) and not config.launch_control:
                 yield config
 

@@ -50,7 +50,7 @@ class PortableTemplate(GemmTemplate[PortableConfig]):
         problem, depth, warps = arguments.problem, _depth(arguments.problem, config), config.warps_m * config.warps_n
         tile, rows, columns = (config.tile_m, config.tile_n), *_warp_shape(config)
 
-        cta = Cta(32 * warps, resident=_resident_ctas(problem, config, chip))
+        cta = Cta(32 * warps, resident=self.resident_ctas(problem, config, chip))
         loaders = [
             self.async_loader(cta, arguments, matrix, config.stages, tile[matrix.axis == "n"], depth)
             for matrix in (problem.matrices if problem.k != 0 else ())
@@ -111,6 +111,19 @@ class PortableTemplate(GemmTemplate[PortableConfig]):
                         c = _vector(fragment, block, 2 * pair + at)
                         nvgpu.mma_sync(left, groups.rows(2 * at, 2), c, tf32=problem.tf32, out=c)
 
+    def resident_ctas(self, problem: Gemm, config: PortableConfig, chip: Chip) -> int:
+        """Eight warps leave room for a second CTA only if ptxas is held to 128 registers. Narrow loads need more."""
+        sums = len(problem.weights) * config.tile_m * config.tile_n // (32 * config.warps_m * config.warps_n)
+        has_wide_loads = all(problem.vector(each) * each.size == 16 for each in problem.matrices)
+        is_lean = (
+            sums <= 64
+            and has_wide_loads
+            and problem.a.size == 2
+            and not any("m" in each.axes for each in epilogue_operands(problem))
+        )
+        fits = 2 * _shared_bytes(problem, config) <= chip.shared_bytes
+        return 2 if config.warps_m * config.warps_n == 8 and is_lean and fits else 1
+
     def objections(self, problem: Gemm, config: PortableConfig, chip: Chip) -> Iterator[str]:
         depth = _depth(problem, config)
         if problem.k != 0 and problem.scaling:
@@ -158,7 +171,7 @@ class PortableTemplate(GemmTemplate[PortableConfig]):
         problem, constants, tile = model.problem, model.constants, (config.tile_m, config.tile_n)
         depth, tiles = _depth(problem, config), model.tiles(*tile)
         stage, each_sm = stage_bytes(problem, *tile, depth), ceil_div(tiles, model.chip.sms)
-        by_registers = _resident_ctas(problem, config, model.chip) if config.warps_m * config.warps_n == 8 else 3
+        by_registers = self.resident_ctas(problem, config, model.chip) if config.warps_m * config.warps_n == 8 else 3
         together = min(each_sm, model.chip.shared_bytes // _shared_bytes(problem, config), by_registers)
         narrowest = min(problem.vector(operand) * operand.size for operand in (problem.a, problem.b))
         peak = model.multiplies_per_cycle * model.rates["mma_sync_share"]
@@ -188,20 +201,6 @@ def _vector(fragment: Fragment, block: int, group: Expr) -> Vector:
 
 def _depth(problem: Gemm, config: PortableConfig) -> int:
     return config.tile_k or 64 // problem.a.size
-
-
-def _resident_ctas(problem: Gemm, config: PortableConfig, chip: Chip) -> int:
-    """Eight warps leave room for a second CTA only if ptxas is held to 128 registers. Narrow loads need more."""
-    sums = len(problem.weights) * config.tile_m * config.tile_n // (32 * config.warps_m * config.warps_n)
-    has_wide_loads = all(problem.vector(each) * each.size == 16 for each in problem.matrices)
-    is_lean = (
-        sums <= 64
-        and has_wide_loads
-        and problem.a.size == 2
-        and not any("m" in each.axes for each in epilogue_operands(problem))
-    )
-    fits = 2 * _shared_bytes(problem, config) <= chip.shared_bytes
-    return 2 if config.warps_m * config.warps_n == 8 and is_lean and fits else 1
 
 
 def _shared_bytes(problem: Gemm, config: PortableConfig) -> int:

@@ -185,7 +185,7 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
         yield from objections_to_loads(problem, (config.tile_m, config.tile_n), depth, cluster)
         if config.tile_n * problem.out.size % 16:
             yield f"tile_n is {config.tile_n}, but its {problem.out_dtype} outputs must span a multiple of 16 bytes"
-        each, rest = _shared_bytes(problem, config.tile_m, config.tile_n, depth, config.consumers)
+        each, rest = shared_bytes(problem, config.tile_m, config.tile_n, depth, config.consumers)
         if (total := config.stages * each + rest) > chip.shared_bytes:
             yield f"it needs {config.stages} x {each} + {rest} = {total} bytes of shared memory, of {chip.shared_bytes}"
 
@@ -203,7 +203,7 @@ class HopperTemplate(GemmTemplate[HopperConfig]):
             rows = tile_m if pingpong else tile_m // consumers
             if registers_needed(problem, rows, tile_n) > self.register_shares(problem, consumers)[0]:
                 continue
-            each, rest = _shared_bytes(problem, tile_m, tile_n, default_depth(problem), consumers)
+            each, rest = shared_bytes(problem, tile_m, tile_n, default_depth(problem), consumers)
             stages = max(2, min(8, (chip.shared_bytes - rest) // each))
             for cluster_m, cluster_n in ((1, 1), (2, 1), (1, 2)):
                 yield self.config_type(
@@ -262,7 +262,7 @@ def _stages_scales(problem: Gemm, config: HopperConfig, chip: Chip) -> bool:
     return bool(config.stages * stage_bytes(problem, *tile, depth) + between + rest <= chip.shared_bytes)
 
 
-def _shared_bytes(problem: Gemm, tile_m: int, tile_n: int, depth: int, consumers: int) -> tuple[int, int]:
+def shared_bytes(problem: Gemm, tile_m: int, tile_n: int, depth: int, consumers: int) -> tuple[int, int]:
     """What each stage takes, and what the rest does."""
     rest = staging_bytes(problem, 4 * consumers, tile_n, tma=True) + _PADDING_BYTES
     return stage_bytes(problem, tile_m, tile_n, depth) + BARRIER_BYTES, rest

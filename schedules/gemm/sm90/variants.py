@@ -44,7 +44,7 @@ class HopperStreamKTemplate(HopperTemplate):
     def candidates(self, problem: Gemm, chip: Chip) -> Iterator[HopperConfig]:
         """It fills the waves whatever the tile, so only the largest ones are worth a look."""
         shape = (64, 1, False) if (problem.m or 128) <= 64 else (128, 2, False)
-        for config in self.configs(problem, chip, [shape], (256, 128, 64)) if suits_stream_k(problem) else ():
+        for config in self.configs(problem, chip, [shape], (256, 128, 64)) if suits_stream_k(problem, chip) else ():
             sides = (config.cluster_m, config.tile_m, problem.m), (config.cluster_n, config.tile_n, problem.n)
             if all(ctas == 1 or extent is None or extent > tile for ctas, tile, extent in sides):
                 yield config

@@ -1,25 +1,50 @@
 """The families that recognise a function by themselves, through `Problem.recognize`."""
 
+import contextlib
 import math
 from typing import Any
 
 import tvm
 from tvm import tirx
 
+from ...backend.chips import Chip
 from ...nvgpu.statements import Expr, cast
 from ...schedules.core.operand import Operand
 from ...schedules.core.problem import Problem
-from ...schedules.core.registry import recognize
+from ...schedules.core.registry import estimate, legal_configs, recognize, remembered, slow_path_of
 from ...schedules.elementwise.expressions import dtype_of
+from .computed import match_computed
 from .indices import NoMatch
 from .match import Match, match
 from .placement import View
 
 
-def match_any_family(func: Any) -> Match[Any]:
-    """An author's family comes before the matcher of matmuls. Raises `NoMatch`, with the reason."""
-    problem = recognize(func)
-    return match(func) if problem is None else _bind(func, problem)
+def match_any_family(func: Any, chip: Chip) -> Match[Any]:
+    """An author's family comes before the matchers of matmuls. Raises `NoMatch`, with the reason."""
+    if (problem := recognize(func)) is not None:
+        return _bind(func, problem)
+    try:
+        found = match(func)
+    except NoMatch:
+        if computed := match_computed(func):
+            return computed
+        raise
+    if found.problem.b.format.is_weight_only and not has_fast_kernel(found.problem, chip):
+        with contextlib.suppress(NoMatch):
+            if (computed := match_computed(func)) and has_fast_kernel(computed.problem, chip):
+                return computed
+    return found
+
+
+@remembered
+def has_fast_kernel(problem: Problem, chip: Chip) -> bool | None:
+    """None if it has no kernel at all."""
+    is_fast = None
+    for config in legal_configs(problem, chip):
+        if not slow_path_of(config) and estimate(problem, config, chip) < math.inf:
+            return True
+        is_fast = False
+    return is_fast
 
 
 def _bind(func: Any, problem: Problem) -> Match[Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 import tvm
 from tvm import tirx
@@ -38,9 +38,20 @@ class Match(Generic[ProblemT]):
     host_loops: tuple[HostLoop, ...]
 
 
+class Binding(NamedTuple):
+    """A match, and for each matrix its load, and the loops of its batch, its rows and its K."""
+
+    match: Match[Gemm]
+    loads: dict[str, Any]
+    runs: dict[str, tuple[Run, Run, Run]]
+
+
 def match(func: Any) -> Match[Gemm]:
     """Raises `NoMatch`, with the reason."""
-    space, output = read_function(func)
+    return bind(*read_function(func), func.attrs).match
+
+
+def bind(space: Space, output: Definition, attrs: Mapping[str, Any]) -> Binding:
     tail = Tail(space, output.value)
     if any(load.source.same_as(output.buffer) for product in tail.products for load in product.loads):
         raise NoMatch(f"{output.buffer.name} is both a factor and the output")
@@ -51,7 +62,7 @@ def match(func: Any) -> Match[Gemm]:
     failures = []
     for pairs in _orientations(space, out, tail.products):
         try:
-            return _Binder(space, output, tail, pairs).bind(func.attrs)
+            return _Binder(space, output, tail, pairs).binding(attrs)
         except (NoMatch, InvalidArgumentError) as error:
             failures.append(str(error).removesuffix("."))
     raise NoMatch(failures[0] if failures else "its two sums have no matrix in common")
@@ -127,7 +138,13 @@ class _Binder:
         self._placed: dict[str, Placed] = {}
         self._scale_dtypes: dict[str, str] = {}
 
-    def bind(self, attrs: Mapping[str, Any]) -> Match[Gemm]:
+    def binding(self, attrs: Mapping[str, Any]) -> Binding:
+        roles, names = self._roles, ("b", "b2")[: len(self._pairs)]
+        loads = {"a": self._pairs[0][0].load} | {name: b.load for name, (_, b) in zip(names, self._pairs, strict=True)}
+        runs = {name: (roles.batch, roles.n, depth) for name, depth in zip(names, self._depths, strict=True)}
+        return Binding(self._match(attrs), loads, runs | {"a": (roles.batch, roles.m, self._depths[0])})
+
+    def _match(self, attrs: Mapping[str, Any]) -> Match[Gemm]:
         fields, extents = self._bind_matrices(), self._placer.extents
         fields |= self._bind_scales(fields) | self._bind_mask()
         dtype, depth = fields["dtype"], extents["k"].value

@@ -76,7 +76,7 @@ def read_product(space: Space, total: Expr) -> Product:
         elif isinstance(value, tirx.Div) and dtype_of(value) in PROMOTED and not varies(value.b):
             visit(value.a)
             divisors.append(value.b)
-        elif isinstance(value, tirx.Cast) and _is_promotion(dtype_of(value.value), dtype_of(value)):
+        elif isinstance(value, tirx.Cast) and is_promotion(dtype_of(value.value), dtype_of(value)):
             visit(value.value)
         else:
             varying.append(value)
@@ -98,7 +98,7 @@ def read_product(space: Space, total: Expr) -> Product:
     )
 
 
-def _is_promotion(source: str, target: str) -> bool:
+def is_promotion(source: str, target: str) -> bool:
     """Whether leaving the cast out changes no more than the rounding."""
     if source in _WHOLE_BYTES and target in _WHOLE_BYTES:
         return bool(np.can_cast(source, target))

@@ -39,7 +39,7 @@ class Tail:
             raise NoMatch(f"each output is made of {len(self._sums)} sums, not of one or a gated pair")
         for node in nodes_of(self._value):
             if isinstance(node, tvm.ir.Call):
-                _check_call(node)
+                check_call(node)
 
     @property
     def products(self) -> list[Product]:
@@ -119,7 +119,7 @@ class Tail:
         return Epilogue(function, inputs, gated=len(sums) == 2, indexed=bool(loops), sum_dtype=sum_dtype)
 
 
-def _check_call(call: Any) -> None:
+def check_call(call: Any) -> None:
     pure = (tirx.CallEffectKind.ExprAnnotation.value, tirx.CallEffectKind.Pure.value)
     if not isinstance(call.op, tvm.ir.Op) or call.op.get_attr("TCallEffectKind") not in pure:
         raise NoMatch(f"its tail calls {call.op}, which may have effects")

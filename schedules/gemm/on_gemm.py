@@ -8,8 +8,8 @@ from typing import Any
 from ...backend.chips import Chip
 from ..core.arguments import ProblemT
 from ..core.template import Template
-from ..gemm.problem import Gemm
-from ..gemm.template import GemmTemplate
+from .problem import Gemm
+from .template import GemmTemplate
 
 
 class OnGemm(Template[ProblemT, Any]):

@@ -1,0 +1,121 @@
+"""Matching a product whose operands are computed, as a `ComputedGemm`.
+
+Each such side is replaced by a tensor that stands in for it. The matcher of plain products then finds the axes.
+"""
+
+import contextlib
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import tvm_ffi
+from tvm import tirx
+
+from ...errors import InvalidArgumentError
+from ...nvgpu.statements import Expr
+from ...schedules.computed import ComputedGemm
+from ...schedules.elementwise.expressions import dtype_of, fold, identity, rebuilt, substitute
+from .axes import merge
+from .dataflow import Definition, as_sum, read_function
+from .indices import ONE, Atom, NoMatch, Space, digits
+from .match import Binding, Match, bind
+from .prologues import PrologueWriter
+from .sides import Sides, axes_of, is_load, with_sides
+
+
+class Reading(NamedTuple):
+    """A function as a plain product, and what the operands that are not stored really are."""
+
+    space: Space
+    binding: Binding
+    computed: dict[str, Expr]  # by the operand's name
+
+
+def read_computed(func: Any, *, keeps_stored: bool = True) -> Reading | None:
+    """None if both operands are stored. Raises `NoMatch`, with the reason."""
+    space, output = read_function(func)
+    stand_ins = _StandIns(space, output, keeps_stored)
+    try:
+        value = fold(
+            output.value,
+            lambda node, operands: (
+                with_sides(space, node, stand_ins.for_sides) if as_sum(node) else rebuilt(node, operands)
+            ),
+            as_sum,
+        )
+    except NoMatch:
+        return None
+    if not stand_ins.sides:
+        return None
+    binding = bind(space, replace(output, value=value), func.attrs)
+    if binding.match.host_loops or output.guards:
+        raise NoMatch("with computed operands, its batch axes must merge into one, and it can have no mask")
+    sides = {name: stand_ins.sides.get(identity(load)) for name, load in binding.loads.items()}
+    return Reading(space, binding, {name: side for name, side in sides.items() if side is not None})
+
+
+def match_computed(func: Any) -> Match[ComputedGemm] | None:
+    """None if both operands are stored. Raises `NoMatch`, with the reason."""
+    if (reading := read_computed(func)) is None:
+        return None
+    gemm = reading.binding.match.problem
+    stored = [each for each in gemm.matrices if each.name not in reading.computed]
+    is_mixed = len({each.name in reading.computed for each in gemm.weights}) > 1
+    if is_mixed or any(not gemm.tma_can_read(each) or each in gemm.ragged_operands() for each in stored):
+        reading = read_computed(func, keeps_stored=False) or reading
+    found, writer = reading.binding.match, PrologueWriter(reading.space, reading.computed.values())
+    if any(found.operands["out"].buffer.same_as(each) for each in writer.buffers):
+        raise NoMatch("an operand is computed from the output")
+    prologues = tuple(
+        (name, writer.prologue(side, reading.binding.runs[name])) for name, side in reading.computed.items()
+    )
+    try:
+        gemm = found.problem.for_any_length()
+        problem = ComputedGemm(gemm=gemm, prologues=prologues, sources=writer.sources, numbers=writer.number_types)
+    except InvalidArgumentError as error:
+        raise NoMatch(str(error).removesuffix(".")) from None
+    operands = {name: each for name, each in found.operands.items() if name not in reading.computed}
+    extents, own = writer.arguments(problem)
+    return Match(problem.with_best_layouts(), found.extents | extents, operands | own, ())
+
+
+class _StandIns:
+    def __init__(self, space: Space, output: Definition, keeps_stored: bool) -> None:
+        self._space, self._keeps_stored = space, keeps_stored
+        found = digits(space.offset(output.buffer, output.indices, compact=True))
+        self._kept = [axis for axis, _ in found[0][::-1]] if found else []  # outermost first
+        self._summed = [tirx.Var("summed", "int64") for _ in range(8)]
+        self._buffers: list[tuple[Expr, Any]] = []
+        self._loads: list[Any] = []  # so that their identities last
+        self.sides: dict[int, Expr] = {}  # by the identity of the load that stands for each
+
+    def for_sides(self, sides: Sides, variables: list[Any]) -> Sides:
+        space, stored = self._space, [self._keeps_stored and self._is_stored(each) for each in sides]
+        summed = [axis for var in variables for axis in space.poly(var).axes]
+        if any(stored):  # K runs as it does in that tensor
+            runs = merge(summed, [space.offset_of(sides[stored.index(True)])])
+            summed = [axis for run in runs for axis in run.axes[::-1]]
+        shared = axes_of(space, sides[0]) & axes_of(space, sides[1])
+        first, second = (
+            side if keeps else self._load(side, shared, summed) for side, keeps in zip(sides, stored, strict=True)
+        )
+        return first, second
+
+    def _is_stored(self, side: Expr) -> bool:
+        """Whether it reads each element of a tensor once."""
+        with contextlib.suppress(NoMatch):
+            if is_load(side) and (found := digits(self._space.offset_of(side, compact=True))):
+                return found[1] == self._space.size(side.source.shape)
+        return False
+
+    def _load(self, side: Expr, shared: frozenset[Atom], summed: list[Atom]) -> Expr:
+        """The two sums of a gated pair get one tensor for the side that they have in common."""
+        own = axes_of(self._space, side)
+        axes = [*sorted((each for each in self._kept if each in own), key=lambda each: each not in shared), *summed]
+        key = substitute(side, {axis.var: var for axis, var in zip(summed, self._summed, strict=False)})
+        buffer = next((each for other, each in self._buffers if tvm_ffi.structural_equal(key, other)), None)
+        if buffer is None:
+            shape = [(axis.extent or ONE).expr() for axis in axes]
+            self._buffers.append((key, buffer := tirx.decl_buffer(shape, dtype_of(side), "computed", layout=None)))
+        self._loads.append(load := buffer[tuple(axis.var for axis in axes)])
+        self.sides[identity(load)] = side
+        return load

@@ -1,0 +1,145 @@
+"""From an operand's expression, in a function's own loops and buffers, to a `Prologue`."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from ...nvgpu.packing import NARROW_FLOATS, wide_type
+from ...nvgpu.statements import Expr, cast
+from ...schedules.computed import ComputedGemm, Prologue, Source
+from ...schedules.computed.prologue import loaded_type
+from ...schedules.elementwise.expressions import (
+    dtype_of,
+    fold,
+    identity,
+    name_of,
+    nodes_of,
+    operands_of,
+    rebuilt,
+    substitute,
+    transform,
+)
+from ...schedules.elementwise.precision import relaxed
+from ...schedules.gemm.epilogue import INPUT_DTYPES
+from .axes import Run
+from .indices import ONE, Atom, NoMatch, Poly, Space
+from .placement import View
+from .sides import is_load
+from .tail import check_call
+
+
+class PrologueWriter:
+    """The prologues of one problem share their sources and their numbers."""
+
+    def __init__(self, space: Space, sides: Iterable[Expr]) -> None:
+        self._space, nodes = space, nodes_of(*sides)
+        self.buffers = list(dict.fromkeys(each.source for each in nodes if is_load(each)))
+        self.sources = tuple(map(self._source, self.buffers))
+        for call in (each for each in nodes if isinstance(each, tvm.ir.Call)):
+            check_call(call)
+        used = [each for each in nodes if isinstance(each, tvm.ir.Var)]
+        loops = [space.poly(var) for var in used if space.knows(var) and space.poly(var).axes]
+        polys = [*(axis.extent or ONE for loop in loops for axis in loop.axes), *loops]
+        polys += [space.poly(size) for buffer in self.buffers for size in buffer.shape]
+        others = [var for var in used if not (space.knows(var) and space.poly(var).axes)]
+        self._numbers = list(dict.fromkeys([*others, *(var for poly in polys for var in poly.sizes)]))
+        self.number_types = tuple(wide_type(dtype_of(var)) for var in self._numbers)
+
+    def arguments(self, problem: ComputedGemm) -> tuple[dict[str, Expr], dict[str, View | Expr]]:
+        """The extents and the operands that the prologues add."""
+        pairs = list(zip(problem.source_operands, self.buffers, strict=True))
+        extents = {operand.axes: self._space.size(buffer.shape).expr() for operand, buffer in pairs}
+        views = {operand.name: View(buffer, 0, {operand.axes: 1}) for operand, buffer in pairs}
+        numbers = zip(problem.number_operands, self._numbers, strict=True)
+        return extents, views | {operand.name: cast(var, operand.dtype) for operand, var in numbers}
+
+    def prologue(self, side: Expr, runs: Sequence[Run]) -> Prologue:
+        """`runs` are those of the batch, the rows and K."""
+        branches = [operands_of(each)[1:] for each in nodes_of(side) if name_of(each) in ("Select", "if_then_else")]
+        conditional = set(map(identity, nodes_of(*(each for pair in branches for each in pair))))
+
+        def function(load: Any, *arguments: Expr) -> Expr:
+            place = _Place(self._space, runs, arguments[:3], dict(zip(self._numbers, arguments[3:], strict=True)))
+            narrow: dict[Any, Expr] = {}  # variables of narrow floats, and the float32 that each comes as
+
+            def widened(value: Expr) -> Expr:
+                def swap(node: Expr) -> Expr:
+                    return (
+                        cast(narrow[node.value], dtype_of(node))
+                        if isinstance(node, tirx.Cast) and node.value in narrow
+                        else node
+                    )
+
+                return substitute(transform(relaxed(value, ()), swap), narrow)
+
+            def visit(node: Expr, operands: list[Expr]) -> Expr:
+                if isinstance(node, tvm.ir.Var):
+                    return cast(place.of_variable(node), dtype_of(node))
+                if not is_load(node):
+                    return rebuilt(node, operands)
+                offset = place.offset(node, [widened(each) for each in operands])
+                value = load(self.buffers.index(node.source), offset, identity(node) in conditional)
+                if loaded_type(dtype_of(node)) == dtype_of(node):
+                    return value
+                narrow[var := tirx.Var("narrow", dtype_of(node))] = value
+                return var
+
+            value = fold(side, visit)
+            is_rounded = isinstance(value, tirx.Cast) and dtype_of(value) in NARROW_FLOATS  # the store does that
+            return widened(tirx.Cast("float32", value.value) if is_rounded else value)
+
+        return Prologue(function, self.sources, self.number_types)
+
+    def _source(self, buffer: Any) -> Source:
+        dtype, size = str(buffer.dtype), self._space.size(buffer.shape)
+        if dtype not in (*INPUT_DTYPES, "float8_e8m0fnu"):
+            raise NoMatch(f"an operand is computed from {buffer.name}, which is {dtype}. Pass its bits as integers")
+        if buffer.strides or not tvm.sym.Analyzer().can_prove(buffer.elem_offset == 0):
+            raise NoMatch(f"an operand is computed from {buffer.name}, which has strides or an offset of its own")
+        size_bytes = math.gcd(*size.terms.values()) * tvm.DataType(dtype).itemsize
+        return Source(dtype, size.value, math.gcd(16, buffer.data_alignment, size_bytes))
+
+
+class _Place:
+    """The function's loops and indices, from the batch, the row and K."""
+
+    def __init__(self, space: Space, runs: Sequence[Run], indices: Sequence[Expr], numbers: dict[Any, Expr]) -> None:
+        self._space, self._runs, self._numbers = space, list(zip(runs, indices, strict=True)), numbers
+
+    def of_variable(self, var: Any) -> Expr:
+        return self._numbers[var] if var in self._numbers else self._expr(self._space.poly(var))
+
+    def offset(self, load: Any, indices: list[Expr]) -> Expr:
+        """An index that comes from a tensor is clamped to its axis."""
+        with contextlib.suppress(NoMatch):
+            return self._expr(self._space.offset_of(load))
+        offset = 0
+        for written, index, size in zip(load.indices, indices, load.source.shape, strict=True):
+            extent = self._expr(self._space.poly(size))
+            try:
+                own = self._expr(self._space.poly(written))
+            except NoMatch:
+                wide = cast(index, "int64" if index.ty.dtype.bits >= 32 else "int32")
+                own = cast(tirx.max(tirx.min(wide, cast(extent - 1, dtype_of(wide))), 0), "int32")
+            offset = offset * extent + own
+        return offset
+
+    def _expr(self, poly: Poly) -> Expr:
+        """What steps evenly along a whole run needs no division."""
+        whole = 0
+        for run, index in self._runs:
+            rest = poly - run.stride(poly) * run.index
+            if not rest.axes.intersection(run.axes):
+                whole, poly = whole + run.stride(poly).expr("int32", self._leaf) * index, rest
+        return whole + poly.expr("int32", self._leaf)
+
+    def _leaf(self, atom: Atom) -> Expr:
+        if not atom.axes:
+            return self._numbers[atom.var]
+        run, index = next((run, index) for run, index in self._runs if atom in run.axes)
+        index = index // run.index.stride(atom).expr("int32", self._leaf)
+        return index if atom is run.axes[-1] else index % (atom.extent or ONE).expr("int32", self._leaf)

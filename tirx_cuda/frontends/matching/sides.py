@@ -1,0 +1,86 @@
+"""Cutting the term of a sum into the two sides of a product, however they are computed."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from ...nvgpu.statements import Expr, cast
+from ...schedules.core.registry import formats
+from ...schedules.elementwise.expressions import dtype_of, nodes_of, rebuilt, variables_of
+from ...schedules.elementwise.precision import HALVES
+from .dataflow import as_sum
+from .indices import Atom, NoMatch, Space, brief
+from .products import is_promotion
+
+Sides = tuple[Expr, Expr]
+
+
+def axes_of(space: Space, value: Expr) -> frozenset[Atom]:
+    return frozenset[Atom]().union(*(space.poly(var).axes for var in variables_of(value) if space.knows(var)))
+
+
+def with_sides(space: Space, total: Expr, change: Callable[[Sides, list[Any]], Sides]) -> Expr:
+    """The sum with other sides. `change` gets them in the types of the MMA, and the variables that are summed over."""
+    term, variables = as_sum(total) or (None, [])
+    if any(map(as_sum, nodes_of(term))):
+        raise NoMatch("a factor of its sum is made of another sum")
+    summed = frozenset[Atom]().union(*(space.poly(var).axes for var in variables))
+
+    def varies(value: Expr) -> bool:
+        return bool(axes_of(space, value) & summed)
+
+    def visit(value: Expr) -> Expr:
+        if isinstance(value, tirx.Cast) and is_promotion(dtype_of(value.value), dtype_of(value)):
+            return rebuilt(value, [visit(value.value)])
+        if isinstance(value, tirx.Mul | tirx.Div) and not varies(value.b):
+            return rebuilt(value, [visit(value.a), value.b])
+        if not isinstance(value, tirx.Mul):
+            raise NoMatch(f"the term {brief(value)} is no product")
+        if not varies(value.a):
+            return rebuilt(value, [value.a, visit(value.b)])
+        sides = _in_operand_types(_split(value, lambda each: axes_of(space, each) - summed))
+        return operator.mul(*(cast(each, dtype_of(value)) for each in change(sides, variables)))
+
+    return rebuilt(total, [total.args[0], visit(term), *variables])
+
+
+def _split(product: Expr, kept: Callable[[Expr], frozenset[Atom]]) -> Sides:
+    """In `(x * w) * scale` the inner product is the one of the matrices, and the scale belongs to one of them."""
+    for inner, extra in ((product.a, product.b), (product.b, product.a)):
+        if isinstance(inner, tirx.Mul):
+            first, second = _split(inner, kept)
+            is_product = (kept(first) - kept(second) and kept(second) - kept(first)) or kept(inner) == kept(extra)
+            if is_product and kept(extra) <= kept(second):
+                return first, second * extra
+            if is_product and kept(extra) <= kept(first):
+                return first * extra, second
+    return product.a, product.b
+
+
+def _in_operand_types(sides: Sides) -> Sides:
+    """Without the casts that only widen them. No side is rounded to a type that the function does not round it to."""
+    chains = [[side] for side in sides]
+    for chain in chains:
+        while isinstance(last := chain[-1], tirx.Cast) and is_promotion(dtype_of(last.value), dtype_of(last)):
+            chain.append(last.value)
+    for dtype in HALVES:
+        found = [next((each for each in chain if dtype_of(each) == dtype), None) for chain in chains]
+        exact = [tirx.Cast(dtype, chain[-1]) if chain[-1].ty.dtype.bits == 8 else None for chain in chains]
+        first, second = (own if own is not None else widened for own, widened in zip(found, exact, strict=True))
+        if first is not None and second is not None and any(each is not None for each in found):
+            return first, second
+    first, second = (next((each for each in chain if each.ty.dtype.bits == 8), chain[-1]) for chain in chains)
+    a, b = (formats().get(dtype_of(each)) for each in (first, second))
+    if not (a and b and a.bits == b.bits == 8 and b.meets(a)):
+        raise NoMatch(
+            f"its factors are {dtype_of(first)} and {dtype_of(second)}, but computed ones must be cast to one 16-bit "
+            "float, or both to 8 bits"
+        )
+    return first, second
+
+
+def is_load(value: Expr) -> bool:
+    return isinstance(value, tvm.ir.TensorLoad)
