@@ -21,7 +21,7 @@ def launch_nothing(tensors, options, config, simulate, warm_up, is_b_transposed)
 
 with (
     mock.patch.object(tirx_cuda.Kernel, "__call__", lambda *_: None),
-    mock.patch("tirx_cuda.frontends.matmul._chip_of", lambda _: CHIPS["h100"]),
+    mock.patch("tirx_cuda.frontends.matmul.chip_holding", lambda _: CHIPS["h100"]),
     mock.patch("tirx_cuda.torch.operators.multiply", launch_nothing),
     tirx_cuda.torch.simulate("tirx_cuda/h100"),  # so that the operators take CPU tensors
 ):

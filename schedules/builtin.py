@@ -2,6 +2,7 @@
 
 from .attention import ATTENTION_PARTS
 from .computed import COMPUTED_TEMPLATES
+from .conv import CONV_TEMPLATES
 from .core.registry import register_own
 from .experts import EXPERT_TEMPLATES
 from .formats.dense import DENSE_FORMATS
@@ -57,5 +58,6 @@ register_own(
     *EXPERT_TEMPLATES,
     *SPARSE_TEMPLATES,
     *COMPUTED_TEMPLATES,
+    *CONV_TEMPLATES,
     *ATTENTION_PARTS,
 )

@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     from .backend.kernel import Kernel
     from .frontends.checkpoints import PackedWeights, repack
     from .frontends.compiling import compile
+    from .frontends.conv import conv
     from .frontends.experts import experts
     from .frontends.matmul import matmul
     from .schedules import Epilogue, Gemm, Quantized, dequantize, pack_int4, pack_scales, quantize
+    from .schedules.conv import Conv
     from .schedules.experts import Experts
     from .tuning.tuner import tune
 
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "Attention": "schedules.attention",
     "attention": "frontends.attention",
+    "Conv": "schedules.conv",
+    "conv": "frontends.conv",
     "Epilogue": "schedules",
     "Experts": "schedules.experts",
     "experts": "frontends.experts",
@@ -40,6 +44,7 @@ _HOMES = {
 _MODULES = ("enums", "ffi", "nvgpu", "nvvm", "relax", "schedules", "sim", "tuning")
 
 __all__ = [
+    "Conv",
     "Epilogue",
     "Error",
     "Experts",
@@ -51,6 +56,7 @@ __all__ = [
     "Quantized",
     "SlowCodeWarning",
     "compile",
+    "conv",
     "dequantize",
     "experts",
     "matmul",

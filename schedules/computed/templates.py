@@ -21,7 +21,7 @@ from .loaders import MOST_WORDS_AHEAD, ComputedArguments, chunks_per_thread, wor
 from .problem import ComputedGemm
 
 _OTHER_REGISTERS = 40
-_LATENCY, _PER_STEP, _STALLS = 600, 60, 1.2  # fitted to the profiler: cycles of a load, and instructions of a warp
+_LATENCY, _PER_STEP, _STALLS = 900, 100, 1.5  # fitted to the profiler: cycles of a load, and instructions of a warp
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from support.gemms import target
 from tvm import te, tirx
 
 import tirx_cuda
-from tirx_cuda.frontends.matching.computed import match_computed
+from tirx_cuda.frontends.matching.families import match_computed
 
 pytestmark = pytest.mark.filterwarnings("error::tirx_cuda.FallbackWarning")
 HALF = "float16"
@@ -31,7 +31,9 @@ def tensors(*specs):
 
 def zero_points(m, n, k):
     """Packed along N, as AWQ's are."""
-    x, w, z, s = given = tensors(((m, k), HALF), ((k, n // 8), "uint32"), ((k // 32, n // 8), "uint32"), ((k // 32, n), HALF))
+    x, w, z, s = given = tensors(
+        ((m, k), HALF), ((k, n // 8), "uint32"), ((k // 32, n // 8), "uint32"), ((k // 32, n), HALF)
+    )
 
     def weight(j, r):
         return (nibble(w[r, j // 8], j).astype(HALF) - nibble(z[r // 32, j // 8], j).astype(HALF)) * s[r // 32, j]
@@ -46,7 +48,10 @@ def lookup_table(m, n, k):
 
 def gain(m, n, k):
     x, by_row, by_depth, w = given = tensors(((m, k), HALF), ((m,), "float32"), ((k,), HALF), ((n, k), HALF))
-    return [*given, product(m, n, k, lambda i, r: (x[i, r] * by_row[i]).astype(HALF) * by_depth[r], lambda j, r: w[j, r])]
+    return [
+        *given,
+        product(m, n, k, lambda i, r: (x[i, r] * by_row[i]).astype(HALF) * by_depth[r], lambda j, r: w[j, r]),
+    ]
 
 
 def gather(m, n, k):
@@ -63,12 +68,24 @@ def odd_depth(m, n, k):
 
 def integers(m, n, k):
     x, w = given = tensors(((m, k), "int8"), ((n, k // 8), "uint32"))
-    return [*given, product(m, n, k, lambda i, r: x[i, r], lambda j, r: nibble(w[j, r // 8], r).astype("int8") - tirx.const(5, "int8"), "int32")]
+    return [
+        *given,
+        product(
+            m,
+            n,
+            k,
+            lambda i, r: x[i, r],
+            lambda j, r: nibble(w[j, r // 8], r).astype("int8") - tirx.const(5, "int8"),
+            "int32",
+        ),
+    ]
 
 
 def gated(m, n, k):
     x, g, w, v = given = tensors(((m, k), HALF), ((k,), HALF), ((k, n), "int8"), ((k, n), "int8"))
-    first, second = (product(m, n, k, lambda i, r: x[i, r] * g[r], lambda j, r, b=b: b[r, j].astype(HALF)) for b in (w, v))
+    first, second = (
+        product(m, n, k, lambda i, r: x[i, r] * g[r], lambda j, r, b=b: b[r, j].astype(HALF)) for b in (w, v)
+    )
     return [*given, te.compute((m, n), lambda i, j: te.max(first[i, j], 0.0) * second[i, j])]
 
 
@@ -111,7 +128,10 @@ def test_one_kernel_gives_what_llvm_does(program, chip):
     kernel, given = tirx_cuda.compile(te.create_prim_func(program(*sizes)), target(chip, 2)), arguments(program, sizes)
     expected = on_the_cpu(program, sizes, given)
     (ran,) = kernel.simulate(*given)
-    assert type(ran.config).__name__ == {"h100": "Hopper", "b200": "Blackwell", "a100": "Portable"}[chip] + "ComputedConfig"
+    assert (
+        type(ran.config).__name__
+        == {"h100": "Hopper", "b200": "Blackwell", "a100": "Portable"}[chip] + "ComputedConfig"
+    )
     np.testing.assert_array_equal(given[-1], expected)
     sass.assert_clean(kernel)
 
@@ -129,7 +149,13 @@ def test_the_problem_pickles_and_has_the_same_reference():
     sizes = 5, 16, 64
     problem, given = match_computed(te.create_prim_func(zero_points(*sizes))).problem, arguments(zero_points, sizes)
     assert (copy := pickle.loads(pickle.dumps(problem))) == problem
-    named = {"source0": given[1].ravel(), "source1": given[2].ravel(), "source2": given[3].ravel(), "a": given[0], "out": given[-1]}
+    named = {
+        "source0": given[1].ravel(),
+        "source1": given[2].ravel(),
+        "source2": given[3].ravel(),
+        "a": given[0],
+        "out": given[-1],
+    }
     np.testing.assert_array_equal(copy.reference(named)["out"], on_the_cpu(zero_points, sizes, given))
 
 

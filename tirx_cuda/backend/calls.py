@@ -1,8 +1,10 @@
 """Recognising calls in the IR."""
 
+from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 
 
 def is_call_to(node: Any, op_name: str) -> bool:
@@ -12,3 +14,17 @@ def is_call_to(node: Any, op_name: str) -> bool:
 def packed_callee(node: Any) -> str:
     """The name of the packed function that it calls, if it is such a call."""
     return str(node.args[0].value) if is_call_to(node, "tirx.tvm_call_packed") else ""
+
+
+def extern_callee(call: Any) -> str:
+    return str(call.args[0].value) if is_call_to(call, "tirx.call_extern") else ""
+
+
+def with_llvm_for(callee: str, source: Path, host: Any) -> Any:
+    """The host function, and if it calls that extern function, the LLVM IR that defines it."""
+    callees: list[str] = []
+    tvm_ffi.structural_walk(host.body, (tvm.ir.Call, lambda call: callees.append(extern_callee(call))))
+    if callee not in callees:
+        return host
+    text = tvm.ir.StringImm(source.read_text(encoding="ascii"))
+    return host.with_body(tvm.tirx.AttrStmt(0, "pragma_import_llvm", text, host.body))

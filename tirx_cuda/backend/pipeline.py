@@ -14,6 +14,7 @@ from ..nvvm.verify import verify
 from ..workarounds import keep_predicates_of_reductions
 from .accumulators import check_accumulators
 from .assertions import with_located_assertions
+from .im2col_maps import link_encoder
 from .names import with_safe_kernel_names
 from .sm_count import bind_device
 from .stream_memory import link_allocator
@@ -45,7 +46,7 @@ def lower(mod: Any) -> Any:
         lowered[name] = fold_constants(func) if is_ours(func.attrs.get("target")) else _with_native_attrs(func)
     for name, func in mod.functions.items():
         if is_ours(target := func.attrs.get("target")) and target.host is not None:
-            host = link_allocator(bind_device(lowered[name.name_hint]))
+            host = link_encoder(link_allocator(bind_device(lowered[name.name_hint])))
             lowered[name.name_hint] = mend_small_maps(host) if chip_of(target).capability >= 100 else host
     # Each half has chosen an entry function of its own.
     entries = {name.name_hint for name, func in AnnotateEntryFunc()(mod).functions.items() if _ENTRY in func.attrs}

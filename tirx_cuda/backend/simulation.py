@@ -20,10 +20,11 @@ from ..errors import InvalidArgumentError
 from ..sim.launching import Pointer
 from ..sim.machine.memory import bytes_at
 from .artifact import DEPENDENT_TAG, SHARED_TAG, Artifact, launch_values
-from .calls import is_call_to, packed_callee
+from .calls import extern_callee, is_call_to, packed_callee
 from .codegen import DeviceCode
+from .im2col_maps import ENCODE_IM2COL, read_arrays
 from .sm_count import is_sm_count
-from .stream_memory import ALLOCATE, FREE, extern_callee
+from .stream_memory import ALLOCATE, FREE
 from .targets import chip_of
 from .tensor_maps import SIX_BIT_ENCODER
 
@@ -107,6 +108,13 @@ class _Driver:
             oob_fill=fill,
         )
 
+    def encode_im2col(self, slot: Any, dtype: int, rank: int, data: Any, wide: Any, narrow: Any, *sizes: int) -> int:
+        (array, offset), fields = self._pointer(data), read_arrays(rank, wide.value, narrow.value)
+        self.maps[slot.value] = sim.TensorMap(
+            array[offset:] if offset else array, dtype=dtype, box=sizes[:2], swizzle=sizes[2], **fields
+        )
+        return 0
+
     def launch(self, name: str, *values: Any) -> None:
         signature = self.code.signatures[name]
         sizes = launch_values(signature.launch_tags, list(values))
@@ -171,6 +179,8 @@ def _redirect_call(sms: int, call: Any) -> Any:
         )
     if packed_callee(call) == SIX_BIT_ENCODER:
         return tvm.tirx.call_packed(_CALLBACK, "encode", *call.args[1:])
+    if extern_callee(call) == ENCODE_IM2COL:
+        return tvm.tirx.call_packed(_CALLBACK, "encode_im2col", *call.args[1:])
     if extern_callee(call) == ALLOCATE:
         return tvm.ir.Call("tirx.tvm_call_packed", [_CALLBACK, "allocate", call.args[1]], ret_ty=call.ty)
     if packed_callee(call) == "__tvm_set_device" or extern_callee(call) == FREE:

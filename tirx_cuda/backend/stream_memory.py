@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 
-from .calls import is_call_to
+from .calls import with_llvm_for
 
 ALLOCATE, FREE = "tirx_cuda_allocate", "tirx_cuda_free"
 KEPT_BYTES = 256 << 20  # that the GPU's pool may hold on to between calls
@@ -28,14 +27,5 @@ def free(pointer: Any) -> Any:
     return tirx.call_extern("int32", FREE, pointer)
 
 
-def extern_callee(call: Any) -> str:
-    return str(call.args[0].value) if is_call_to(call, "tirx.call_extern") else ""
-
-
 def link_allocator(host: Any) -> Any:
-    callees: list[str] = []
-    tvm_ffi.structural_walk(host.body, (tvm.ir.Call, lambda call: callees.append(extern_callee(call))))
-    if ALLOCATE not in callees:
-        return host
-    source = Path(__file__).with_suffix(".ll").read_text(encoding="ascii")
-    return host.with_body(tirx.AttrStmt(0, "pragma_import_llvm", tvm.ir.StringImm(source), host.body))
+    return with_llvm_for(ALLOCATE, Path(__file__).with_suffix(".ll"), host)

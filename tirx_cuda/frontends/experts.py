@@ -4,11 +4,11 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from ..backend import driver, targets
+from ..backend import targets
 from ..backend.chips import Chip
 from ..backend.kernel import Kernel
 from ..backend.launching import note_write
-from ..errors import InvalidArgumentError, TargetError
+from ..errors import TargetError
 from ..planning import choice as planning
 from ..schedules.core.checks import require_choice
 from ..schedules.core.plan import Plan
@@ -16,7 +16,7 @@ from ..schedules.core.registry import remembered, templates_for
 from ..schedules.gemm.epilogue import ACTIVATIONS
 from .expert_calls import pose
 from .matmul import _free_axes, _kernel
-from .tensors import Description, as_array, dtype_of, empty_like, fields_of
+from .tensors import Description, as_array, chip_holding, dtype_of, empty_like, fields_of
 
 _log = logging.getLogger("tirx_cuda")
 _REQUIRED = ("x", "choices", "weights", "up", "down")
@@ -78,7 +78,7 @@ def _prepare(
 ) -> _Prepared:
     tensors = {name: Description.of(fields) for name, fields in given}
     problem, strides = pose(tensors, activation)
-    chip, x = simulated or _chip_of(tensors), tensors["x"]
+    chip, x = simulated or chip_holding(tensors), tensors["x"]
     if not templates_for(problem, chip):
         raise TargetError(f"experts needs wgmma or tcgen05, as an H100 or a B200 has, but the chip is {chip.arch}.")
     if not problem.tokens:
@@ -93,15 +93,3 @@ def _prepare(
     _log.info("experts %s runs %s", problem, kernel.variants[0].config)
     free = [strides[each.name][axis] for each in problem.operands for axis in _free_axes(each)]
     return _Prepared(x.shape, dtype_of(x), kernel, names, (problem.tokens, *free))
-
-
-def _chip_of(tensors: dict[str, Description]) -> Chip:
-    gpu = tensors["x"].gpu
-    for name, tensor in tensors.items():
-        if tensor.gpu is None:
-            raise InvalidArgumentError(
-                f'{name} is not on a GPU. Move it there, or pass simulate="tirx_cuda/h100" with NumPy arrays.'
-            )
-        if tensor.gpu != gpu:
-            raise InvalidArgumentError(f"x is on GPU {gpu} and {name} on GPU {tensor.gpu}, but they must be on one.")
-    return driver.local_chip(gpu)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import tvm
 from tvm.tirx.script import builder as T
 
-from ..backend import driver, targets
+from ..backend import targets
 from ..backend.chips import Chip
 from ..backend.kernel import Kernel
 from ..backend.launching import note_write
@@ -28,7 +28,7 @@ from ..schedules.core.template import Config
 from .calls import Options, pose
 from .checkpoints.packed_weights import PackedWeights, unpacked_call
 from .compiling import cached_kernel, checked_plan
-from .tensors import Description, as_array, empty_like, fields_of
+from .tensors import Description, as_array, chip_holding, empty_like, fields_of
 
 _log = logging.getLogger("tirx_cuda")
 _TENSORS = (
@@ -160,7 +160,7 @@ def _prepare(
     if is_b_transposed:  # the kernel takes only its address
         tensors["b"] = tensors["b"]._replace(shape=tensors["b"].shape[::-1], strides=tensors["b"].strides[::-1])
     problem, views, out_shape = pose(tensors, Options(*options))
-    chip = simulated or _chip_of(tensors)
+    chip = simulated or chip_holding(tensors)
     if problem.is_empty or 0 in out_shape:
         return _Prepared(tuple, None, (), out_shape, problem.out_dtype)
     # The kernel is for any M and batch, so that calls which get the same config share it.
@@ -193,18 +193,6 @@ def _has_varying_rows(problem: Gemm, general: Gemm, chip: Chip) -> bool:
     """Whether it looks like a weight that meets many counts of tokens. If a batch or K varies too, M decides little."""
     is_layer = general.m is None and general.k is not None and (problem.grouping or not problem.batched)
     return bool(is_layer) and any(legal_configs(problem.dispatching_at(None), chip))
-
-
-def _chip_of(tensors: dict[str, Description]) -> Chip:
-    gpu = tensors["a"].gpu
-    for name, tensor in tensors.items():
-        if tensor.gpu is None:
-            raise InvalidArgumentError(
-                f'{name} is not on a GPU. Move it there, or pass simulate="tirx_cuda/h100" with NumPy arrays.'
-            )
-        if tensor.gpu != gpu:
-            raise InvalidArgumentError(f"a is on GPU {gpu} and {name} on GPU {tensor.gpu}, but they must be on one.")
-    return driver.local_chip(gpu)
 
 
 def _free_axes(operand: Operand) -> str:

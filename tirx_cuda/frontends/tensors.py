@@ -7,6 +7,8 @@ import numpy as np
 import tvm
 import tvm_ffi
 
+from ..backend import driver
+from ..backend.chips import Chip
 from ..backend.launching import is_from, view_of
 from ..errors import InvalidArgumentError
 from ..schedules.core.checks import dtype_name
@@ -84,3 +86,17 @@ def as_array(tensor: Any) -> Any:
 
 def dtype_of(description: Description) -> str:
     return dtype_name(description.dtype)
+
+
+def chip_holding(tensors: dict[str, Description]) -> Chip:
+    first, gpu = next((name, tensor.gpu) for name, tensor in tensors.items())
+    for name, tensor in tensors.items():
+        if tensor.gpu is None:
+            raise InvalidArgumentError(
+                f'{name} is not on a GPU. Move it there, or pass simulate="tirx_cuda/h100" with NumPy arrays.'
+            )
+        if tensor.gpu != gpu:
+            raise InvalidArgumentError(
+                f"{first} is on GPU {gpu} and {name} on GPU {tensor.gpu}, but they must be on one."
+            )
+    return driver.local_chip(gpu)

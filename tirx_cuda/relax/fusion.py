@@ -1,51 +1,32 @@
-"""Which neighbours each matmul takes in. The matcher is the judge: a group stands if it is still a fast `Gemm`."""
+"""Which neighbours each matmul takes in. The matcher is the judge: a group stands if it still has a fast kernel."""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-import tvm
-import tvm_ffi
-from tvm import relax, tirx
+from tvm import relax
 
 from ..backend.chips import Chip
-from ..frontends.matching import NoMatch, match, resembles_matmul
-from ..frontends.matching.dataflow import find
-from ..frontends.scheduling import SCHEDULED
+from ..frontends.matching import NoMatch, match, resembles_convolution, resembles_matmul
+from ..frontends.matching.families import has_fast_kernel, match_computed
 from ..schedules import Gemm
-from ..schedules.core.registry import estimate, legal_configs, recognize, remembered, slow_path_of
-from .graph import Node, splice
+from ..schedules.computed import ComputedGemm
+from ..schedules.core.registry import recognize
+from .graph import ByStructure, Group, Node, ancestors, inputs_of, is_elementwise, is_plain, splice
 from .indexed import match_indexed, picked_rank, picks_matrices
+from .operands import Operands
+from .sizes import bytes_in_words
 
-MAX_DEPTH = 6  # of the ops before an operand
 MAX_TAIL = 32  # ops after the sum
-
-Group = frozenset[Node]
-Result = TypeVar("Result")
-
-
-class ByStructure(Generic[Result]):
-    """A function of `PrimFunc`s that remembers its results. A model's layers repeat, under other names."""
-
-    def __init__(self, compute: Callable[..., Result]) -> None:
-        self._compute = compute
-        self._known: dict[int, list[tuple[Any, Result]]] = {}
-
-    def __call__(self, func: Any, *rest: Any) -> Result:
-        alike = self._known.setdefault(tvm_ffi.structural_hash(func), [])
-        for other, result in alike:
-            if tvm_ffi.structural_equal(func, other):
-                return result
-        alike.append((func, self._compute(func, *rest)))
-        return alike[-1][1]
 
 
 class _Cost(NamedTuple):
     """What a neighbour must not raise: a copy is cheaper than a slower matmul."""
 
     is_slow: bool
+    evaluated: float  # the instructions that threads spend on 16 bytes of the operands
     host_loops: int
     batch: float  # it grows as rows or columns are cut up
     operand_bytes: int
@@ -57,19 +38,22 @@ class _Cost(NamedTuple):
         return all(ours <= theirs for ours, theirs in zip(self, other, strict=True))
 
 
-def _cost_of(func: Any, chip: Chip) -> _Cost | None:
+def _cost_of(func: Any, chip: Chip, may_compute: bool) -> _Cost | None:
     """None if no template takes it."""
     try:
         if picks_matrices(func):
-            return _Cost(False, 0, 0, match_indexed(func, chip).problem.gemm.a.size, False, 0, 0)
-        found = match(func)
+            return _Cost(False, 0, 0, 0, match_indexed(func, chip).problem.gemm.a.size, False, 0, 0)
+        found: Any = match_computed(func) if may_compute else match(func)
     except NoMatch:
         return None
-    problem = found.problem
-    if (is_slow := _is_slow(problem, chip)) is None:
+    if found is None or (is_fast := has_fast_kernel(found.problem, chip)) is None:
         return None
+    problem = found.problem if isinstance(found.problem, Gemm) else found.problem.gemm
     return _Cost(
-        is_slow,
+        not is_fast,
+        sum(each.instructions for each in found.problem.chunks.values())
+        if isinstance(found.problem, ComputedGemm)
+        else 0,
         len(found.host_loops),
         problem.extents["b"] or math.inf,
         problem.a.size,
@@ -79,24 +63,22 @@ def _cost_of(func: Any, chip: Chip) -> _Cost | None:
     )
 
 
-@remembered
-def _is_slow(problem: Gemm, chip: Chip) -> bool | None:
-    is_slow = None
-    for config in legal_configs(problem, chip):
-        if not slow_path_of(config) and estimate(problem, config, chip) < math.inf:
-            return False
-        is_slow = True
-    return is_slow
-
-
 class Fuser:
     def __init__(self, chip: Chip, attrs: Mapping[str, Any]) -> None:
-        judge = ByStructure(lambda func: _cost_of(func.with_attr(dict(attrs)), chip))
-        self._chip, self._cost = chip, functools.cache(lambda group: judge(splice(group)[0]))
-        self.is_matmul = functools.cache(
-            lambda func: _is_plain(func) and resembles_matmul(func) and not recognize(func)
+        self._plain, self._computed = (
+            ByStructure(lambda func, flag=flag: _cost_of(func.with_attr(dict(attrs)), chip, flag))
+            for flag in (False, True)
         )
-        self.is_recognized = functools.cache(lambda func: _is_plain(func) and recognize(func) is not None)
+        self._chip, self._cost, self.operands = chip, functools.cache(self._judge), Operands(chip, attrs)
+        self.is_matmul = functools.cache(
+            lambda func: (
+                is_plain(func) and (resembles_matmul(func) or resembles_convolution(func)) and not recognize(func)
+            )
+        )
+        self._computes = functools.cache(
+            lambda func: self.is_matmul(func) and not self._plain(func) and self._computed(func)
+        )
+        self.is_recognized = functools.cache(lambda func: is_plain(func) and recognize(func) is not None)
 
     def groups(self, nodes: Mapping[Any, Node]) -> list[Group]:
         """One for each matmul, or gated pair, that a template takes. Its last node is its only output.
@@ -112,7 +94,13 @@ class Fuser:
                 group, tail = self._take_tail(nodes, matmul, seeds, used, owned)
                 used, owned = used | group, owned | tail
                 found.append((group, tail - seeds.keys()))
-        return [self._take_inputs(nodes, group, _inputs(tail), owned) for group, tail in found]
+        groups = (self._take_inputs(nodes, group, inputs_of(tail), owned) for group, tail in found)
+        return [self.operands.take_computed(nodes, group, owned) for group in groups]
+
+    def _judge(self, group: Group) -> _Cost | None:
+        """Only a product that computes an operand by itself, as a convolution does, may go on doing so here."""
+        func, may_compute = splice(group)[0], any(node.func is not None and self._computes(node.func) for node in group)
+        return self._plain(func) or (self._computed(func) if may_compute else None)
 
     def _seed(self, nodes: Mapping[Any, Node], matmul: Node) -> Group:
         """The matmul, with as much before it as it takes to match: float8 that is cast to float32 does not alone.
@@ -120,7 +108,7 @@ class Fuser:
         A `take` of experts goes first, since no other neighbour saves as much.
         """
         alone = frozenset([matmul])
-        others = _ancestors(nodes, alone, matmul.inputs, frozenset())
+        others = ancestors(nodes, alone, matmul.inputs, frozenset())
         groups = itertools.chain(_with_experts(nodes, alone), [alone], others)
         return next((group for group in groups if self._cost(group)), frozenset())
 
@@ -132,14 +120,14 @@ class Fuser:
                 try:
                     match_indexed(splice(wider)[0], self._chip)
                 except NoMatch as error:
-                    return f"{take.name} copies {_bytes_of(take.var.ty)} bytes for it at each call, since {error}"
+                    return f"{take.name} copies {bytes_in_words(take.var.ty)} bytes for it at each call, since {error}"
         return None
 
     def _take_inputs(self, nodes: Mapping[Any, Node], group: Group, tensors: list[Any], barred: Group) -> Group:
         """Transposes, reshapes, casts and decoding, which cost nothing here, even if others use them too."""
         for chosen in [*([tensor] for tensor in tensors), tensors]:  # casts go only together
             before = self._cost(group)
-            for wider in reversed(list(_ancestors(nodes, group, chosen, barred))):
+            for wider in reversed(list(ancestors(nodes, group, chosen, barred))):
                 if before and (after := self._cost(wider)) and after.is_within(before):
                     group = wider
                     break
@@ -151,7 +139,7 @@ class Fuser:
         """The group, and those of its nodes that no other may have."""
 
         def with_operands(node: Node) -> Group:
-            return self._take_inputs(nodes, seeds[node], _inputs(seeds[node]), owned)
+            return self._take_inputs(nodes, seeds[node], inputs_of(seeds[node]), owned)
 
         head = with_operands(matmul)
         before, is_indexed = self._cost(head), any(_picked_rank(node.func) > 2 for node in head)
@@ -167,21 +155,6 @@ class Fuser:
         return head, frozenset([matmul])
 
 
-def _is_plain(func: Any) -> bool:
-    return not func.attrs.get(SCHEDULED, False)
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_elementwise(func: Any, *, cheap: bool = False) -> bool:
-    """Each output is an expression of some inputs. A `cheap` one calls no function of mathematics."""
-    if func is None:
-        return True
-    stores, calls = find(tirx.BufferStore, func.body), find(tvm.ir.Call, func.body)
-    is_once = len({store.buffer for store in stores}) == len(stores)
-    is_cheap = all(getattr(call.op, "name", "").endswith(("if_then_else", "reinterpret")) for call in calls)
-    return _is_plain(func) and is_once and (is_cheap or not cheap)
-
-
 @functools.lru_cache(maxsize=4096)
 def _picked_rank(func: Any) -> int:
     return 0 if func is None else picked_rank(func)
@@ -189,40 +162,15 @@ def _picked_rank(func: Any) -> int:
 
 def _with_experts(nodes: Mapping[Any, Node], matmul: Group) -> list[Group]:
     """The matmul with what makes one operand, as far back as a `take` of matrices or further. The widest come first."""
-    groups = (group for tensor in _inputs(matmul) for group in _ancestors(nodes, matmul, [tensor], frozenset()))
+    groups = (group for tensor in inputs_of(matmul) for group in ancestors(nodes, matmul, [tensor], frozenset()))
     return [group for group in groups if any(_picked_rank(node.func) > 2 for node in group)][::-1]
 
 
 def _taken_inputs(nodes: Mapping[Any, Node], group: Group, barred: Group) -> Group:
     """What makes those of its inputs that come from a `take`, such as the bias of each expert."""
-    chains = (_ancestors(nodes, frozenset(), [tensor], barred) for tensor in _inputs(group))
+    chains = (ancestors(nodes, frozenset(), [tensor], barred) for tensor in inputs_of(group))
     taken = (next((each for each in chain if any(_picked_rank(node.func) for node in each)), ()) for chain in chains)
     return frozenset[Node]().union(*taken)
-
-
-def _bytes_of(ty: Any) -> str:
-    sizes = [int(size) if isinstance(size, tirx.IntImm) else size for size in ty.shape.values]
-    known = math.prod(size for size in sizes if isinstance(size, int)) * tvm.DataType(str(ty.dtype)).itemsize
-    return " x ".join(map(str, [*(size for size in sizes if not isinstance(size, int)), known]))
-
-
-def _inputs(group: Group) -> list[Any]:
-    own = {node.var for node in group}
-    ordered = sorted(group, key=lambda node: node.position)
-    return list(dict.fromkeys(each for node in ordered for each in node.inputs if each not in own))
-
-
-def _ancestors(nodes: Mapping[Any, Node], group: Group, tensors: list[Any], barred: Group) -> Iterator[Group]:
-    """The group, with one more layer of what makes the tensors each time."""
-    for _ in range(MAX_DEPTH):
-        layer: set[Node] = set()
-        for node in (nodes[each] for each in tensors if each in nodes):
-            call = nodes[node.inputs[0]] if node.func is None else node
-            if call not in barred and _is_elementwise(call.func, cheap=True):
-                layer |= {node, call}
-        tensors = [each for node in layer if node.func is not None for each in node.inputs]
-        if layer - group:
-            yield (group := group | layer)
 
 
 def _tails(matmul: Node, taken: Group) -> Iterator[Group]:
@@ -231,7 +179,7 @@ def _tails(matmul: Node, taken: Group) -> Iterator[Group]:
     while len(tail) <= MAX_TAIL:
         users = {user for node in tail for user in node.users} - tail
         ahead = sorted((user for user in users if user is not None), key=lambda node: node.position)
-        if None in users or not ahead or ahead[0] in taken or not _is_elementwise(ahead[0].func):
+        if None in users or not ahead or ahead[0] in taken or not is_elementwise(ahead[0].func):
             return
         tail.add(last := ahead[0])
         if isinstance(last.var.ty, relax.TensorType) and all(set(node.users) <= tail for node in tail - {last}):
@@ -243,7 +191,7 @@ def _twins(
 ) -> Iterator[tuple[Node, Group]]:
     """Other matmuls that only the tail uses, each with the nodes on its way there."""
     feeders: set[Node] = set()
-    waiting = [nodes[each] for each in _inputs(tail) if each in nodes]
+    waiting = [nodes[each] for each in inputs_of(tail) if each in nodes]
     while waiting and len(feeders) < MAX_TAIL:
         waiting.sort(key=lambda node: node.position)
         node = waiting.pop()
@@ -254,6 +202,6 @@ def _twins(
             for each in sorted(feeders, key=lambda node: node.position):
                 path |= {each} if any(nodes.get(tensor) in path for tensor in each.inputs) else set()
             yield node, frozenset(path)
-        elif _is_elementwise(node.func):
+        elif is_elementwise(node.func):
             feeders.add(node)
             waiting += [nodes[each] for each in node.inputs if each in nodes]

@@ -1,8 +1,9 @@
 """A block's `call_tir`s as a graph, and several of them as one function."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import tvm
 import tvm_ffi
@@ -10,6 +11,7 @@ from tvm import relax, tirx
 
 from ..backend.calls import is_call_to
 from ..frontends.matching.dataflow import find
+from ..frontends.scheduling import SCHEDULED
 
 
 @dataclass(eq=False)
@@ -46,7 +48,7 @@ def _shape(ty: Any) -> list[Any] | None:
     return list(ty.shape.values) if is_known else None
 
 
-def _sizes(func: Any, call: Any) -> dict[Any, Any] | None:
+def sizes_in_caller(func: Any, call: Any) -> dict[Any, Any] | None:
     """The callee's sizes and scalars in the caller's terms, if its buffers are just the caller's tensors."""
     arguments, values = list(call.args[1].fields), {}
     types = [each.ty for each in arguments] + _outputs(call)
@@ -72,7 +74,7 @@ def read_graph(mod: Any, bindings: Sequence[Any], others: Iterable[Any]) -> dict
     rest = list(others)
     for position, binding in enumerate(bindings):
         value, func = binding.value, called_function(mod, binding.value)
-        if isinstance(binding, relax.VarBinding) and func is not None and _sizes(func, value) is not None:
+        if isinstance(binding, relax.VarBinding) and func is not None and sizes_in_caller(func, value) is not None:
             inputs = [each for each in value.args[1].fields if isinstance(each.ty, relax.TensorType)]
         elif (
             isinstance(binding, relax.VarBinding)
@@ -116,7 +118,7 @@ def splice(group: Iterable[Node]) -> tuple[Any, list[Any]]:
                 arguments.append(each)
                 declare(each, [each.ty])
         callee = tvm.s_tir.renew_defs(node.func)  # the group may call it twice
-        sizes = {var: size.astype(var.ty.dtype) for var, size in (_sizes(callee, call) or {}).items()}
+        sizes = {var: size.astype(var.ty.dtype) for var, size in (sizes_in_caller(callee, call) or {}).items()}
         tensors = [*(buffers[each][0] for each in node.inputs), *declare(node.var, _outputs(call))]
         values = sizes | dict(zip(filter(tirx.is_buffer_var, callee.params), tensors, strict=True))
         body = tvm_ffi.structural_map(callee.body, (tvm.ir.Var, lambda var, values=values: values.get(var, var)))
@@ -133,3 +135,59 @@ def splice(group: Iterable[Node]) -> tuple[Any, list[Any]]:
     root = tvm.s_tir.SBlockRealize([], True, tvm.s_tir.SBlock([], [], [], "root", body, alloc_buffers=allocated))
     func = tirx.PrimFunc([*inputs, *scalars, *outputs], root).with_attr({"s_tir": True, "tirx.noalias": True})
     return tvm.s_tir.renew_defs(func), [*arguments, *scalars]
+
+
+Group = frozenset[Node]
+Result = TypeVar("Result")
+
+
+class ByStructure(Generic[Result]):
+    """A function of `PrimFunc`s that remembers its results. A model's layers repeat, under other names."""
+
+    def __init__(self, compute: Callable[..., Result]) -> None:
+        self._compute = compute
+        self._known: dict[int, list[tuple[Any, Result]]] = {}
+
+    def __call__(self, func: Any, *rest: Any) -> Result:
+        alike = self._known.setdefault(tvm_ffi.structural_hash(func), [])
+        for other, result in alike:
+            if tvm_ffi.structural_equal(func, other):
+                return result
+        alike.append((func, self._compute(func, *rest)))
+        return alike[-1][1]
+
+
+def is_plain(func: Any) -> bool:
+    return not func.attrs.get(SCHEDULED, False)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_elementwise(func: Any, *, cheap: bool = False) -> bool:
+    """Each output is an expression of some inputs. A `cheap` one calls no function of mathematics."""
+    if func is None:
+        return True
+    stores, calls = find(tirx.BufferStore, func.body), find(tvm.ir.Call, func.body)
+    is_once = len({store.buffer for store in stores}) == len(stores)
+    is_cheap = all(getattr(call.op, "name", "").endswith(("if_then_else", "reinterpret")) for call in calls)
+    return is_plain(func) and is_once and (is_cheap or not cheap)
+
+
+def inputs_of(group: Group) -> list[Any]:
+    own = {node.var for node in group}
+    ordered = sorted(group, key=lambda node: node.position)
+    return list(dict.fromkeys(each for node in ordered for each in node.inputs if each not in own))
+
+
+def ancestors(
+    nodes: Mapping[Any, Node], group: Group, tensors: list[Any], barred: Group, depth: int = 6, *, cheap: bool = True
+) -> Iterator[Group]:
+    """The group, with one more layer of what makes the tensors each time."""
+    for _ in range(depth):
+        layer: set[Node] = set()
+        for node in (nodes[each] for each in tensors if each in nodes):
+            call = nodes[node.inputs[0]] if node.func is None else node
+            if call not in barred and is_elementwise(call.func, cheap=cheap):
+                layer |= {node, call}
+        tensors = [each for node in layer if node.func is not None for each in node.inputs]
+        if layer - group:
+            yield (group := group | layer)

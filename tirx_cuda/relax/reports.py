@@ -1,12 +1,22 @@
-"""What became of each matmul of a module, and of each call that another family recognises."""
+"""What became of each matmul, convolution and attention of a module, and of each call that another family recognises."""
 
-from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
-from ..schedules import Gemm
 from ..schedules.core.problem import Problem
 from ..schedules.core.template import Config
-from ..schedules.experts.indexed.problem import IndexedGemm
+
+
+class Copy(NamedTuple):
+    """Another kernel, which only moves or expands an operand each time the function runs."""
+
+    kernel: str
+    action: str  # "copies", "gathers" or "expands"
+    size: str  # the bytes that it writes, as a product with any symbolic sizes
+
+    def __str__(self) -> str:
+        return f"{self.kernel} {self.action} {self.size} bytes for it at each call"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,18 +30,42 @@ class MatmulReport:
     problem: Problem | None  # None if no template took it
     configs: tuple[tuple[str, Config], ...]  # when each device kernel runs, and its config
     reason: str | None  # why no template took it, why the one that did is slow, or why its experts are copied
+    kind: str = "matmul"  # or "convolution", or the name of another family
+    multiply_adds: int = 0
+    seconds: float | None = None  # the cost model's estimate, if a template took it
+    copies: tuple[Copy, ...] = ()
 
 
 class Report(tuple[MatmulReport, ...]):
     """The calls in order. As text, it lists each kernel once."""
 
+    sizes: Mapping[str, int]  # the values of the symbolic sizes, at which work and time are counted
+
+    def __new__(cls, entries: Iterable[MatmulReport] = (), sizes: Mapping[str, int] | None = None) -> Self:
+        report = super().__new__(cls, entries)
+        report.sizes = dict(sizes or {})
+        return report
+
+    @property
+    def share(self) -> float:
+        """Of all these calls' multiply-adds, those that templates took."""
+        return self._share_of(each for each in self if each.problem is not None)
+
+    def _share_of(self, entries: Iterable[MatmulReport]) -> float:
+        return sum(each.multiply_adds for each in entries) / max(1, sum(each.multiply_adds for each in self))
+
     def __str__(self) -> str:
-        calls = Counter(each.kernel for each in self)
-        kind = "matmul calls" if all(isinstance(each.problem, Gemm | IndexedGemm | None) for each in self) else "calls"
+        kind = "matmul calls" if all(each.kind == "matmul" for each in self) else "calls"
         lines = [f"Templates took {sum(each.problem is not None for each in self)} of {len(self)} {kind}."]
+        sizes = "".join(f", at {name} = {size}" for name, size in self.sizes.items())
+        lines += [f"They have {self.share:.2%} of the multiply-adds{sizes}. Times are estimates."] * bool(self)
         for kernel, entry in {each.kernel: each for each in self}.items():
-            problem = entry.problem.describe() if entry.problem else "left to TVM"
-            lines.append(f"{kernel} (x{calls[kernel]}): {problem}; {' + '.join(entry.ops)}")
+            calls = [each for each in self if each.kernel == kernel]
+            problem = entry.problem.describe() if entry.problem else f"{entry.kind} left to TVM".removeprefix("matmul ")
+            time = f", {sum(each.seconds or 0 for each in calls) * 1e6:,.1f} us" * (entry.seconds is not None)
+            lines.append(f"{kernel} (x{len(calls)}): {problem}; {' + '.join(entry.ops)}")
+            lines.append(f"    {self._share_of(calls):.2%} of the work{time}")
             lines += [f"    {when}: {config}" for when, config in entry.configs]
             lines += [f"    {'slow, ' * bool(entry.problem)}because {entry.reason}"] * bool(entry.reason)
+            lines += dict.fromkeys(f"    {copy}" for each in calls for copy in each.copies)
         return "\n".join(lines)

@@ -92,12 +92,14 @@ class Device:
 
     def on_encode(
         self, slot: int, dtype: int, rank: int, address: int, dims: int, strides: int, box: int, steps: int,
-        interleave: int, swizzle: int, fill: int, capability: int,
+        interleave: int, swizzle: int, fill: int, capability: int, lower: int = 0, upper: int = 0,
     ) -> int:  # fmt: skip
         extents, pitches = _read(ctypes.c_uint64, dims, rank), _read(ctypes.c_uint64, strides, rank - 1)
+        corners = (_read(ctypes.c_int32, lower, rank - 2), _read(ctypes.c_int32, upper, rank - 2)) if lower else None
         try:
             tensor_map = sim.TensorMap(
-                bytes_at(address, 1), dtype=dtype, dims=extents, strides=pitches, box=_read(ctypes.c_uint32, box, rank),
+                bytes_at(address, 1), dtype=dtype, dims=extents, strides=pitches, corners=corners,
+                box=_read(ctypes.c_uint32, box, 2 if corners else rank),
                 element_strides=_read(ctypes.c_uint32, steps, rank), interleave=interleave, swizzle=swizzle,
                 oob_fill=fill,
             )  # fmt: skip

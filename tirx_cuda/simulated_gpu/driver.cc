@@ -137,6 +137,18 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType dtype, cuu
   return (CUresult)raising(encode(map, dtype, rank, address, dims, strides, box, steps, interleave, swizzle, 0, fill));
 }
 
+CUresult cuTensorMapEncodeIm2col(CUtensorMap *map, CUtensorMapDataType dtype, cuuint32_t rank, void *address,
+                                 const cuuint64_t *dims, const cuuint64_t *strides, const int *lower, const int *upper,
+                                 cuuint32_t channels, cuuint32_t pixels, const cuuint32_t *steps,
+                                 CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle, CUtensorMapL2promotion,
+                                 CUtensorMapFloatOOBfill fill) {
+  if (!context) return CUDA_ERROR_INVALID_CONTEXT;
+  if ((uint64_t)map % 64) return CUDA_ERROR_INVALID_VALUE;
+  const unsigned box[] = {channels, pixels};
+  return (CUresult)raising(tell("encode", map, dtype, rank, address, dims, strides, &box[0], steps, interleave, swizzle,
+                                fill, simulated_capabilities[device()], lower, upper));
+}
+
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction handle, void **parameters, void **) {
   auto *function = (Function *)handle;
   unsigned x = 1, y = 1, z = 1, dependent = 0;

@@ -3,6 +3,6 @@
 from .families import match_any_family
 from .indices import NoMatch
 from .match import Match, match
-from .resemblance import resembles_matmul
+from .resemblance import resembles_convolution, resembles_matmul
 
-__all__ = ["Match", "NoMatch", "match", "match_any_family", "resembles_matmul"]
+__all__ = ["Match", "NoMatch", "match", "match_any_family", "resembles_convolution", "resembles_matmul"]

@@ -19,6 +19,7 @@ from .dataflow import Definition, as_sum, read_function
 from .indices import ONE, Atom, NoMatch, Space, digits
 from .match import Binding, Match, bind
 from .prologues import PrologueWriter
+from .resemblance import resembles_convolution
 from .sides import Sides, axes_of, is_load, with_sides
 
 
@@ -46,6 +47,8 @@ def read_computed(func: Any, *, keeps_stored: bool = True) -> Reading | None:
         return None
     if not stand_ins.sides:
         return None
+    if stand_ins.shares_channels and resembles_convolution(func):
+        raise NoMatch("its filters have inputs of their own, as in a depthwise or grouped convolution")
     binding = bind(space, replace(output, value=value), func.attrs)
     if binding.match.host_loops or output.guards:
         raise NoMatch("with computed operands, its batch axes must merge into one, and it can have no mask")
@@ -53,10 +56,8 @@ def read_computed(func: Any, *, keeps_stored: bool = True) -> Reading | None:
     return Reading(space, binding, {name: side for name, side in sides.items() if side is not None})
 
 
-def match_computed(func: Any) -> Match[ComputedGemm] | None:
-    """None if both operands are stored. Raises `NoMatch`, with the reason."""
-    if (reading := read_computed(func)) is None:
-        return None
+def as_computed(func: Any, reading: Reading) -> Match[ComputedGemm]:
+    """Raises `NoMatch`, with the reason."""
     gemm = reading.binding.match.problem
     stored = [each for each in gemm.matrices if each.name not in reading.computed]
     is_mixed = len({each.name in reading.computed for each in gemm.weights}) > 1
@@ -86,25 +87,28 @@ class _StandIns:
         self._summed = [tirx.Var("summed", "int64") for _ in range(8)]
         self._buffers: list[tuple[Expr, Any]] = []
         self._loads: list[Any] = []  # so that their identities last
+        self.shares_channels = False  # both sides vary with an axis of the output
         self.sides: dict[int, Expr] = {}  # by the identity of the load that stands for each
 
     def for_sides(self, sides: Sides, variables: list[Any]) -> Sides:
-        space, stored = self._space, [self._keeps_stored and self._is_stored(each) for each in sides]
-        summed = [axis for var in variables for axis in space.poly(var).axes]
+        space, summed = self._space, [axis for var in variables for axis in self._space.poly(var).axes]
+        stored = [self._keeps_stored and self._is_stored(each, summed) for each in sides]
         if any(stored):  # K runs as it does in that tensor
             runs = merge(summed, [space.offset_of(sides[stored.index(True)])])
             summed = [axis for run in runs for axis in run.axes[::-1]]
         shared = axes_of(space, sides[0]) & axes_of(space, sides[1])
+        self.shares_channels |= bool(shared.intersection(self._kept))
         first, second = (
             side if keeps else self._load(side, shared, summed) for side, keeps in zip(sides, stored, strict=True)
         )
         return first, second
 
-    def _is_stored(self, side: Expr) -> bool:
-        """Whether it reads each element of a tensor once."""
+    def _is_stored(self, side: Expr, summed: list[Atom]) -> bool:
+        """Whether it reads each element of a tensor once, and steps evenly along K."""
         with contextlib.suppress(NoMatch):
             if is_load(side) and (found := digits(self._space.offset_of(side, compact=True))):
-                return found[1] == self._space.size(side.source.shape)
+                is_even = len(merge(summed, [self._space.offset_of(side)])) == 1
+                return is_even and found[1] == self._space.size(side.source.shape)
         return False
 
     def _load(self, side: Expr, shared: frozenset[Atom], summed: list[Atom]) -> Expr:

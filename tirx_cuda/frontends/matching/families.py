@@ -13,7 +13,8 @@ from ...schedules.core.operand import Operand
 from ...schedules.core.problem import Problem
 from ...schedules.core.registry import estimate, legal_configs, recognize, remembered, slow_path_of
 from ...schedules.elementwise.expressions import dtype_of
-from .computed import match_computed
+from .computed import as_computed, read_computed
+from .convolution import as_convolution
 from .indices import NoMatch
 from .match import Match, match
 from .placement import View
@@ -34,6 +35,12 @@ def match_any_family(func: Any, chip: Chip) -> Match[Any]:
             if (computed := match_computed(func)) and has_fast_kernel(computed.problem, chip):
                 return computed
     return found
+
+
+def match_computed(func: Any) -> Match[Any] | None:
+    """A `Conv` or a `ComputedGemm`, or None if both operands are stored. Raises `NoMatch`, with the reason."""
+    reading = read_computed(func)
+    return None if reading is None else as_convolution(reading) or as_computed(func, reading)
 
 
 @remembered

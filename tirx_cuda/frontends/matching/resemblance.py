@@ -1,6 +1,7 @@
-"""Whether a function looks enough like a matmul that its author would want to hear why it got no tensor cores."""
+"""Whether a function looks enough like a product that its author would want to hear why it got no tensor cores."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import tvm
@@ -10,7 +11,15 @@ from .dataflow import find
 
 
 def resembles_matmul(func: Any) -> bool:
-    """It accumulates the product of two tensors that share an axis, and do not share another. A window is no matmul."""
+    return "matmul" in _kinds(func)
+
+
+def resembles_convolution(func: Any) -> bool:
+    return "convolution" in _kinds(func)
+
+
+def _kinds(func: Any) -> Iterator[str]:
+    """Each accumulates the product of two tensors that share an axis, and not another. A convolution has a window."""
     loops = {each.loop_var for each in find(tirx.For, func.body)}
     loops |= {each.var for block in find(tvm.s_tir.SBlock, func.body) for each in block.iter_vars}
     stores = find(tirx.BufferStore, func.body)
@@ -27,12 +36,10 @@ def resembles_matmul(func: Any) -> bool:
         # TVMScript keeps a named value in a buffer of its own.
         named = {load.source for load in loads if not axes(load.indices)}
         loads += find(tvm.ir.TensorLoad, [each.value for each in stores if each.buffer in named])
-        if any(_slides(index, kept, axes([index]) - kept) for load in loads for index in load.indices):
-            continue
+        slides = any(_slides(index, kept, axes([index]) - kept) for load in loads for index in load.indices)
         for first, second in itertools.combinations([axes(load.indices) for load in loads], 2):
             if first & second - kept and first != second:
-                return True
-    return False
+                yield "convolution" if slides else "matmul"
 
 
 def _slides(index: Any, kept: set[Any], summed: set[Any]) -> bool:

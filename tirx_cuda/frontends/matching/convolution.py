@@ -1,0 +1,129 @@
+"""Recognising a `Conv` in a product whose A is computed: each of its elements is a pixel under a tap, or padding."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from tvm import tirx
+
+from ...errors import InvalidArgumentError
+from ...nvgpu.sm90.im2col import Walk
+from ...nvgpu.statements import Expr
+from ...schedules.conv import Conv
+from ...schedules.elementwise.expressions import name_of, operands_of
+from .axes import Run
+from .computed import Reading
+from .indices import ZERO, NoMatch, Poly, Space
+from .match import Match
+from .placement import View
+from .sides import is_load
+
+
+def as_convolution(reading: Reading) -> Match[Conv] | None:
+    """None unless all tensors are contiguous, with the channels last."""
+    found, space = reading.binding.match, reading.space
+    gemm, (batch, rows, depth) = found.problem, reading.binding.runs["a"]
+    if list(reading.computed) != ["a"] or batch.axes or gemm.strided or not (gemm.n and gemm.k):
+        return None
+    load, conditions = _without_padding(reading.computed["a"])
+    if not is_load(load) or not 3 <= len(load.indices) <= 5 or load.source.strides:
+        return None
+    try:
+        images, *sizes = map(space.poly, load.source.shape)
+        image, *indices, channel = map(space.poly, load.indices)
+        walks = [_walk(index, size, rows, depth) for index, size in zip(indices, sizes, strict=False)]
+        _require_order(rows, [image, *(each[1] for each in walks)], [each[0].outputs for each in walks])
+        _require_order(
+            depth, [*(each[2] for each in walks), channel], [*(each[0].taps for each in walks[1:]), sizes[-1]]
+        )
+        _require_padding(space, conditions, list(zip(indices, sizes, strict=False)))
+        size, kernel, stride, dilation, padding = zip(*(each[0] for each in walks), strict=True)
+        problem = Conv(
+            batch=images.value, size=size, channels=sizes[-1].value or 0, filters=gemm.n, kernel=kernel, stride=stride,
+            padding=padding, dilation=dilation, dtype=gemm.dtype, out_dtype=gemm.out_dtype,
+            weight_layout=gemm.b_layout, epilogue=gemm.epilogue,
+        )  # fmt: skip
+    except (NoMatch, InvalidArgumentError):
+        return None
+    is_whole = rows.extent == images * math.prod(problem.out_size) and gemm.k == problem.gemm.k
+    if not is_whole or min(gemm.b_alignment, gemm.out_alignment, load.source.data_alignment) < 16:
+        return None
+    extents, operands = problem.extents | {"b": images.expr()}, found.operands | {"a": View(load.source, 0, {})}
+    bound: dict[str, View | Expr] = {}
+    for own, operand in zip((gemm.a, gemm.b, *gemm.epilogue_inputs, gemm.out), problem.operands, strict=True):
+        view = bound[operand.name] = operands[own.name]
+        if isinstance(view, View):
+            if view.strides and not _is_contiguous(view, own.axes, found.extents):
+                return None
+            shape = operand.shape(extents)
+            strides = {axis: math.prod(shape[at + 1 :]) for at, axis in enumerate(operand.axes)}
+            bound[operand.name] = View(view.buffer, view.offset_bytes, strides)
+    return Match(problem, extents, bound, ())
+
+
+def _is_contiguous(view: View, axes: str, extents: dict[str, Expr]) -> bool:
+    wanted = ((axis, math.prod(extents[each] for each in axes[at + 1 :])) for at, axis in enumerate(axes))
+    return all(
+        isinstance(step, int) and view.strides[axis] == step
+        for axis, step in wanted
+        if not (isinstance(extents[axis], int) and extents[axis] == 1)
+    )
+
+
+def _without_padding(value: Expr) -> tuple[Expr, list[Expr]]:
+    """The value inside the image, and all that holds there."""
+    conditions = []
+    while name_of(value) in ("if_then_else", "Select"):
+        condition, inside, outside = operands_of(value)
+        if not (isinstance(outside, tirx.FloatImm) and outside.value == 0):
+            break
+        conditions, value = [*conditions, *_conjuncts(condition)], inside
+    return value, conditions
+
+
+def _conjuncts(condition: Expr) -> Iterator[Expr]:
+    if isinstance(condition, tirx.And):
+        yield from (*_conjuncts(condition.a), *_conjuncts(condition.b))
+    else:
+        yield condition
+
+
+def _walk(index: Poly, size: Poly, rows: Run, depth: Run) -> tuple[Walk, Poly, Poly]:
+    """From `stride * output + dilation * tap - padding`. Also gives the output and the tap, which may be constant."""
+    parts = []
+    for run in (rows, depth):
+        axis = next((each for each in index.atoms if each in run.axes), None)
+        parts.append((Poly.of(axis), index.stride(axis).value, (axis.extent or ZERO).value) if axis else (ZERO, 1, 1))
+    (output, stride, outputs), (tap, dilation, taps) = parts
+    if not (stride and outputs and dilation and taps and size.value):
+        raise NoMatch("a size is not known")
+    if (start := (index - output * stride - tap * dilation).value) is None:
+        raise NoMatch("an index is no window")
+    stride = stride if outputs > 1 else size.value - start
+    after = max(0, (outputs - 1) * stride + (taps - 1) * dilation + 1 + start - size.value)
+    if (walk := Walk(size.value, taps, stride, dilation, (-start, after))).outputs != outputs:
+        raise NoMatch("it leaves out a part of the image")
+    return walk, output, tap
+
+
+def _require_order(run: Run, digits: list[Poly], inner_extents: list[Any]) -> None:
+    """The run counts through those, outermost first."""
+    index = digits[0]
+    for digit, extent in zip(digits[1:], inner_extents, strict=True):
+        index = index * extent + digit
+    if index != run.index:
+        raise NoMatch("its axes have another order")
+
+
+def _require_padding(space: Space, conditions: list[Expr], axes: list[tuple[Poly, Poly]]) -> None:
+    """Together the conditions must say just that each index lies in the image. Each is taken as `poly >= 0`."""
+    stated = []
+    for each in conditions:
+        if not isinstance(each, tirx.LE | tirx.LT | tirx.GE | tirx.GT):
+            raise NoMatch("a condition is no comparison")
+        margin = (space.poly(each.a) - space.poly(each.b)) * (1 if isinstance(each, tirx.GE | tirx.GT) else -1)
+        stated.append(margin - isinstance(each, tirx.LT | tirx.GT))
+    edges = [margin for index, size in axes for margin in (index, size - 1 - index)]
+    for margin in (each for each in (*stated, *edges) if (each in stated) != (each in edges)):
+        if (least := margin.bound(upper=False).value) is None or least < 0:
+            raise NoMatch("its padding is not that of the image")

@@ -1,0 +1,20 @@
+"""Channels-first convolutions become channels-last ones, which is how TMA reads images."""
+
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from ..frontends.matching.dataflow import find
+from ..schedules.elementwise.precision import HALVES
+
+_AXES = {"relax.nn.conv1d": "W", "relax.nn.conv2d": "HW", "relax.nn.conv3d": "DHW"}
+
+
+def channels_last(mod: Any, _context: Any) -> Any:
+    """TVM's pass carries the layout through the calls between, so a graph is converted at its ends only."""
+    calls = find(tvm.ir.Call, [func.body for _, func in mod.functions_items() if isinstance(func, relax.Function)])
+    convolutions = [call for call in calls if getattr(call.op, "name", "") in _AXES]
+    if not any(str(call.args[0].ty.dtype) in HALVES and call.attrs.data_layout[-1] != "C" for call in convolutions):
+        return mod
+    return relax.transform.ConvertLayout({name: [f"N{axes}C", f"O{axes}I"] for name, axes in _AXES.items()})(mod)

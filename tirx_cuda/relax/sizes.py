@@ -1,0 +1,51 @@
+"""The bytes and the multiply-adds of a graph's calls, at given values of its symbolic sizes."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from ..frontends.matching.dataflow import find
+from ..nvgpu.statements import Expr
+from ..schedules.elementwise.expressions import substitute, variables_of
+
+USUAL_SIZE = 256
+
+
+class Sizes:
+    """`given` has values by name. Any other symbolic size counts as `USUAL_SIZE`."""
+
+    def __init__(self, given: Mapping[str, int] | None = None) -> None:
+        self._given = dict(given or {})
+        self.used: dict[str, int] = {}
+
+    def of(self, size: Expr, in_caller: Mapping[Any, Expr] | None = None) -> int:
+        """`in_caller` has the values of a callee's variables."""
+        if isinstance(size, int | tirx.IntImm):
+            return int(size)
+        size = substitute(size, in_caller or {})
+        values = {
+            var: self.used.setdefault(var.name, self._given.get(var.name, USUAL_SIZE)) for var in variables_of(size)
+        }
+        return int(tvm.sym.Analyzer().simplify(substitute(size, values)))
+
+    def bytes_of(self, ty: Any) -> int:
+        if isinstance(ty, tvm.ir.TupleType):
+            return sum(map(self.bytes_of, ty.fields))
+        return math.prod(map(self.of, ty.shape.values)) * int(tvm.DataType(str(ty.dtype)).itemsize)
+
+    def multiply_adds(self, func: Any, in_caller: Mapping[Any, Expr]) -> int:
+        """The turns of each block that sums products."""
+        blocks = (
+            each for each in find(tvm.s_tir.SBlock, func.body) if each.init is not None and find(tirx.Mul, each.body)
+        )
+        return sum(math.prod(self.of(axis.dom.extent, in_caller) for axis in each.iter_vars) for each in blocks)
+
+
+def bytes_in_words(ty: Any) -> str:
+    """With the symbolic sizes by name."""
+    sizes = [int(size) if isinstance(size, tirx.IntImm) else size for size in ty.shape.values]
+    known = math.prod(size for size in sizes if isinstance(size, int)) * tvm.DataType(str(ty.dtype)).itemsize
+    return " x ".join(map(str, [*(size for size in sizes if not isinstance(size, int)), known]))
