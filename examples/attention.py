@@ -4,57 +4,29 @@ Two MMAs are chained: the first one's sums become the second one's A without lea
 """
 
 import math
-import operator
 
 import numpy as np
 from tvm.script import tirx as T
 
 import tirx_cuda
-from tirx_cuda.enums.nvvm import ShflKind
 
 QUERIES, KEYS, STAGES = 64, 64, 2
 
 
-@T.inline
-def across_row(values, half, combine):
-    """Four neighbouring lanes share a row."""
-    for bit in T.unroll(2):
-        other = T.nvvm.shfl_sync(values[half], 1 << bit, kind=ShflKind.bfly)
-        values[half] = combine(values[half], other)
+def exp2(x):
+    return T.nvvm.ex2_approx(x, ftz=True)
 
 
-@T.inline
-def scale_row(fragment, half, factor):
-    for group in T.unroll(fragment.groups):
-        for pair in T.unroll(2):
-            fragment.set((0, group, half, pair), fragment[0, group, half, pair] * factor)
-
-
-@T.inline
-def soften(scores, out, peaks, totals, scale, keys_left):
-    """Turn the scores into weights, relative to each row's peak so far. A thread has parts of two rows."""
-    for half in T.unroll(2):
-        old_peak = peaks[half]
-        for group in T.unroll(scores.groups):
-            for pair in T.unroll(2):
-                is_key = scores.column(group) + pair < keys_left
-                scores.set((0, group, half, pair), T.Select(is_key, scores[0, group, half, pair] * scale, -math.inf))
-                peaks[half] = T.max(peaks[half], scores[0, group, half, pair])
-        across_row(peaks, half, T.max)
-
-        decay = T.nvvm.ex2_approx(old_peak - peaks[half], ftz=True)
-        scale_row(out, half, decay)
-        totals[half] *= decay
-        for group in T.unroll(scores.groups):
-            for pair in T.unroll(2):
-                weight = T.nvvm.ex2_approx(scores[0, group, half, pair] - peaks[half], ftz=True)
-                scores.set((0, group, half, pair), weight)
-                totals[half] += weight
-
-
-def as_operand(fragment):
-    """One block of 64 rows, in steps of 16 along K."""
-    return [[fragment.as_operand(0, step, "float16") for step in range(KEYS // 16)]]
+def soften(scores, out, peak, total, keys_left):
+    """The online softmax: turns scores into weights, relative to each row's peak so far."""
+    scores = scores.masked(lambda row, column: column < keys_left)
+    new_peak = peak.map(T.max, scores.row_max())
+    decay = (peak - new_peak).map(exp2)
+    weights = (scores - new_peak).map(exp2)
+    peak.assign(new_peak)
+    total.assign(total * decay + weights.row_sum())
+    out.assign(out * decay)
+    return weights
 
 
 def attention(heads, length, depth):
@@ -93,32 +65,26 @@ def attention(heads, length, depth):
                         v_map.load(v[producer.stage], (head, step * KEYS, 0), full)
                         producer.advance()
             else:
-                peaks = T.alloc_buffer((2,), "float32", scope="local")
-                totals = T.alloc_buffer((2,), "float32", scope="local")
-                for half in T.unroll(2):
-                    peaks[half] = -math.inf
-                    totals[half] = 0.0
                 out = T.nvgpu.Accumulator(cta, QUERIES, depth)
                 out.result().fill(0.0)
+                peak = out.result().row_indices().like("float32")
+                total = peak.like("float32")
+                peak.fill(-math.inf)
+                total.fill(0.0)
                 consumer = pipeline.consumer()
                 q_loaded.wait(0, 0)
                 for step in range(T.ceildiv(length, KEYS)):
                     consumer.wait()
                     scores = T.nvgpu.Accumulator(cta, QUERIES, KEYS)
                     scores.multiply(q, k[consumer.stage].T, accumulate=False)
-                    weights = scores.result()
-                    soften(weights, out.result(), peaks, totals, scale, length - step * KEYS)
+                    weights = soften(scores.result() * scale, out.result(), peak, total, length - step * KEYS)
                     out.resume()
-                    out.multiply(as_operand(weights), v[consumer.stage])
+                    out.multiply(weights, v[consumer.stage])
                     T.nvgpu.wait_for_products(pending=0)
                     consumer.release()
                     consumer.advance()
 
-                sums = out.result()
-                for half in T.unroll(2):
-                    across_row(totals, half, operator.add)
-                    scale_row(sums, half, 1.0 / totals[half])
-                sums.store(staged)
+                (out.result() / total).store(staged)
                 T.nvgpu.fence_async_proxy()
                 cta.named_barrier(128)
                 if cta.thread == 0:

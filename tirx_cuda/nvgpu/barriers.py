@@ -1,5 +1,8 @@
 """Groups of mbarriers, and the producer-consumer pipeline that is built from two of them."""
 
+import copy
+from collections.abc import Sequence
+
 from ..enums.nvvm import SharedSpace
 from ..errors import InvalidArgumentError
 from ..workarounds import Piece
@@ -22,6 +25,12 @@ class Barriers(Piece):
         if isinstance(index, int) and not 0 <= index < self.count:
             raise InvalidArgumentError(f"The index is {index}, but the group has {self.count} barriers.")
         return self._address + cast(index * 8, "uint32")
+
+    def moved(self, offset: Expr) -> "Barriers":
+        """The group that lies so many bytes further on."""
+        other = copy.copy(self)
+        other._address += offset
+        return other
 
     def wait(self, index: Expr, parity: Expr) -> None:
         nvvm.mbarrier_wait_parity(self[index], parity)
@@ -77,6 +86,21 @@ class Pipeline(Piece):
         self.cta, self.stages, self.producers = cta, stages, cta.cluster if multicast else 1
         self.pair, self.full = pair, Barriers(cta, stages, 1 + helpers * (1 + pair))
         self.empty = Barriers(cta, stages, consumers * self.producers)
+
+    @staticmethod
+    def pick(pipelines: "Sequence[Pipeline]", index: Expr) -> "Pipeline":
+        """By a run-time index. They must be alike, and have been made one after the other."""
+        if isinstance(index, int):
+            return pipelines[index]
+        picked = copy.copy(pipelines[0])
+        offset = cast(index * (16 * picked.stages), "uint32")
+        picked.full, picked.empty = picked.full.moved(offset), picked.empty.moved(offset)
+        return picked
+
+    def wait_for_release_before(self, state: PipelineState) -> None:
+        """Wait until the stage before that one is free. The caller must hold up its next release."""
+        wraps = cast(state.stage == 0, "uint32")
+        self.empty.wait(state.stage + wraps * self.stages - 1, state.parity ^ wraps)
 
     def producer(self) -> "PipelineProducer":
         return PipelineProducer(self)

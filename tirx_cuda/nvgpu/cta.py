@@ -60,6 +60,7 @@ class Cta(Piece):
         self._base = tvm.tirx.Var("shared", "uint32")
         self._preparations: list[Callable[[], None]] = []
         self._regions: list[_Region] = []
+        self._addresses: dict[Any, Expr] = {}
         self._launched = False
 
     @property
@@ -82,12 +83,15 @@ class Cta(Piece):
 
     def allocate(self, size: int, alignment: int = _ALIGNMENT) -> Expr:
         """The address of `size` bytes of shared memory."""
-        return self.allocate_items(None, 1, size, alignment)
+        # A variable, since TVMScript would compute any other expression at once, where the host has no base.
+        address = tvm.tirx.Var("address", "uint32")
+        self._addresses[address] = self.allocate_items(address, 1, size, alignment)
+        return address
 
     def allocate_items(
         self, piece: object, count: int, item_size: int, alignment: int = _ALIGNMENT, **layout: Any
     ) -> Expr:
-        """Reports call them what the author's code calls the `piece`, or with None, the address."""
+        """Reports call them what the author's code calls the `piece`."""
         self._require_host("Shared memory")
         size, start = count * item_size, -(-self.shared_bytes // alignment) * alignment
         if start + size > MAX_SHARED_BYTES:
@@ -96,7 +100,7 @@ class Cta(Piece):
             )
         self.shared_bytes = start + size
         address = self._base + tvm.tirx.const(start, "uint32")
-        self._regions.append(_Region(address if piece is None else piece, start, count, item_size, layout))
+        self._regions.append(_Region(piece, start, count, item_size, layout))
         return address
 
     def prepare(self, action: Callable[[], None]) -> None:
@@ -170,6 +174,8 @@ class Cta(Piece):
         memory = T.alloc_buffer((self.shared_bytes,), "uint8", scope="shared.dyn", align=_ALIGNMENT)
         IRBuilder.name("shared_memory", memory)
         T.Bind(tvm.backend.cuda.op.cuda_cvta_generic_to_shared(memory.ptr_to([0])), var=self._base)
+        for address, value in self._addresses.items():
+            T.Bind(value, var=address)
         return T.attr({"tirx.dyn_smem_bytes": self.shared_bytes, shared_pieces.ATTRIBUTE: self._pieces(caller)})
 
     def _pieces(self, caller: FrameType) -> str:

@@ -2,22 +2,31 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import tvm
+from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from ..enums.nvvm import FPRoundingMode, NVVMMemorySpace, ShflKind
+from ..enums.nvvm import FPRoundingMode, MMALayout, NVVMMemorySpace, ShflKind
 from ..errors import InvalidArgumentError
-from ..workarounds import Piece
+from .algebra import Arithmetic
 from .bounds import checked_index
-from .packing import pack
+from .layouts import MMA, SPLIT, Layout
+from .packing import NARROW_FLOATS, load_shared, pack, unpack, wide_type
 from .statements import Expr, assign, cast, nvvm, registers, unrolled, variable
 from .tiles import Tile, size_of
 from .watching import watch_element
 
 _OPERAND_TYPES = ("float16", "bfloat16", "float32", "float8_e4m3fn", "float8_e5m2", "int8", "uint8")
+_PACKED_TYPES = ("float16", "bfloat16")
+
+Place = tuple[Expr, Expr, Expr, Expr]
+"""A block, a group, a half and a pair."""
 
 
 class OperandRegisters(list[Expr]):
@@ -29,10 +38,12 @@ class OperandRegisters(list[Expr]):
 
 
 @dataclass(frozen=True)
-class Fragment(Piece):
+class Fragment(Arithmetic):
     """`blocks` of 16 rows by `columns`, which start at `first_row` and lie `block_stride` rows apart.
 
     A thread holds `fragment[block, group, half, pair]`: in each group of 8 columns, a pair in each half of the rows.
+    Tensor memory can give another `layout`. One that `spans` only "rows" or only "columns" has a value for each of
+    those, and is broadcast along the others.
     """
 
     values: Any
@@ -42,70 +53,226 @@ class Fragment(Piece):
     first_row: Expr
     block_stride: int
     skipped: tuple[int, int] = (0, 0)  # the groups of each block that `values` has before and after these
+    spans: str = "both"
+    packed_dtype: str | None = None  # if each register holds a pair of that type
+    layout: Layout = MMA
 
     @property
     def groups(self) -> int:
-        return self.columns // 8
+        return self.columns // self.layout.group_columns
 
     @property
     def dtype(self) -> str:
-        return str(self.values.dtype)
+        return self.packed_dtype or str(self.values.dtype)
 
-    def __getitem__(self, at: tuple[Expr, Expr, Expr, Expr]) -> Expr:
-        return self._element(at, is_written=False)
+    def __getitem__(self, at: Place) -> Expr:
+        return self._value(self._checked(at, is_written=False))
 
-    def set(self, at: tuple[Expr, Expr, Expr, Expr], value: Expr) -> None:
+    def set(self, at: Place, value: Expr) -> None:
         """`fragment[at] = value`, which TVMScript allows only for buffers."""
-        assign(self._element(at, is_written=True), value)
+        if self.packed_dtype:
+            raise InvalidArgumentError(f"The fragment holds packed pairs of {self.dtype}. Change it with assign.")
+        assign(self._register(self._checked(at, is_written=True)), value)
 
-    def _element(self, at: tuple[Expr, Expr, Expr, Expr], *, is_written: bool) -> Expr:
+    def _checked(self, at: Place, *, is_written: bool) -> Place:
         if not isinstance(at, tuple | list) or len(at) != 4:
             raise InvalidArgumentError("A fragment takes four indices: the block, the group, the half and the pair.")
-        extents = {"block": self.blocks, "group": self.groups, "half": 2, "pair": 2}
+        extents = {"block": self.blocks, "group": self.groups, "half": self.layout.halves, "pair": self.layout.pairs}
         block, group, half, pair = (
             checked_index(f"The fragment's {name}", index, extent, is_statement=is_written)
             for (name, extent), index in zip(extents.items(), at, strict=True)
         )
-        return self.values[self._first_of(block) + group * 4 + half * 2 + pair]
+        return block, group, half, pair
 
-    def _first_of(self, block: Expr) -> Expr:
-        return (block * (self.groups + sum(self.skipped)) + self.skipped[0]) * 4
+    def _register(self, at: Place) -> Expr:
+        (block, group, half, pair), halves, pairs = at, self.layout.halves, self.layout.pairs
+        if self.spans != "both":
+            return self.values[block * halves + half if self.spans == "rows" else group * pairs + pair]
+        line = (block * (self.groups + sum(self.skipped)) + self.skipped[0] + group) * halves + half
+        return self.values[line if self.packed_dtype else line * pairs + pair]
+
+    def registers_of(self, block: int) -> list[Expr]:
+        """In the order in which instructions take them."""
+        self._require_both("A copy")
+        counts = self.groups, self.layout.halves, 1 if self.packed_dtype else self.layout.pairs
+        return [self._register((block, *at)) for at in itertools.product(*map(range, counts))]  # type: ignore[arg-type]
+
+    def _value(self, at: Place) -> Expr:
+        if not self.packed_dtype:
+            return self._register(at)
+        pair = unpack([self._register(at)], 2, self.packed_dtype)
+        return pair[at[3]] if isinstance(at[3], int) else T.Select(at[3] == 0, *pair)
+
+    def _places(self) -> Iterator[Place]:
+        """Writes the loops over the thread's registers."""
+        has_rows, has_columns = self.spans != "columns", self.spans != "rows"
+        for block in range(self.blocks if has_rows else 1):
+            for group in unrolled(self.groups if has_columns else 1):
+                for half in range(self.layout.halves if has_rows else 1):
+                    for pair in range(self.layout.pairs if has_columns and not self.packed_dtype else 1):
+                        yield block, group, half, pair
 
     def row(self, block: Expr, half: Expr) -> Expr:
-        return self.first_row + block * self.block_stride + half * 8 + self.lane // 4
+        return self.first_row + block * self.block_stride + half * 8 + self.layout.row(self.lane)
 
     def column(self, group: Expr) -> Expr:
         """The first of the thread's pair."""
-        return group * 8 + self.lane % 4 * 2
+        return self.layout.column(self.lane, group, self.columns)
 
     def like(self, dtype: str, name: str = "values") -> Self:
         """New registers of the same layout."""
-        return replace(self, values=registers(self.blocks * self.columns // 2, dtype, name), skipped=(0, 0))
+        rows = 1 if self.spans == "columns" else self.layout.halves * self.blocks
+        columns = 1 if self.spans == "rows" else self.layout.pairs * self.groups
+        return replace(self, values=registers(rows * columns, dtype, name), skipped=(0, 0), packed_dtype=None)
+
+    def part(self, first: int, columns: int) -> Self:
+        """So many columns from `first` on, in the same registers. They are numbered from 0 again."""
+        self._require_both("A part")
+        step, (before, after), rest = self.layout.group_columns, self.skipped, self.columns - first - columns
+        if self.layout is SPLIT or first % step or columns % step or min(first, columns - 1, rest) < 0:
+            raise InvalidArgumentError(
+                f"The part takes {columns} columns from {first}, but it must lie within {self.columns}, "
+                f"at multiples of {step}, in another shape than {SPLIT.name}."
+            )
+        return replace(self, columns=columns, skipped=(before + first // step, after + rest // step))
 
     def halves(self) -> list[Self]:
         """Its left and its right columns, in the same registers."""
-        groups, (before, after) = self.groups // 2, self.skipped
-        sides = (before, after + groups), (before + groups, after)
-        return [replace(self, columns=8 * groups, skipped=skipped) for skipped in sides]
+        half = self.groups // 2 * self.layout.group_columns
+        return [self.part(0, half), self.part(half, half)]
 
     def fill(self, value: Expr) -> None:
-        for block in range(self.blocks):
-            for index in unrolled(self.columns // 2):
-                assign(self.values[self._first_of(block) + index], value)
+        self.assign(value)
+
+    def assign(self, value: "Fragment | Expr") -> None:
+        """Overwrite it with a number or a fragment, broadcast and converted."""
+        if (spans := self._broadcast([value]).spans) != self.spans:
+            raise InvalidArgumentError(f"The fragment spans only {self.spans}, but with the value it spans {spans}.")
+        for at in self._places():
+            if self.packed_dtype:
+                assign(self._register(at), *pack([_at(value, (*at[:3], pair)) for pair in range(2)], self.dtype))
+            else:
+                assign(self._register(at), _at(value, at))
+
+    def map(self, function: Callable[..., Expr], *others: "Fragment | Expr") -> Self:
+        """`function` of each element and those of `others`, which are fragments or numbers, in new registers."""
+        operands, layout = [self, *others], self._broadcast(others)
+        with IRBuilder(), T.prim_func():  # a trial, for the type. Any statement that it writes is dropped.
+            trial = function(*(_at(each, (0, 0, 0, 0)) for each in operands))
+            T.evaluate(0)
+        if not tvm.ir.is_prim_expr(trial):
+            raise InvalidArgumentError(f"The function gave {trial!r}, but it must give a TIR expression.")
+        result = layout.like(str(trial.ty.dtype))
+        for at in result._places():
+            assign(result._register(at), function(*(_at(each, at) for each in operands)))
+        return result
+
+    def _broadcast(self, others: Iterable[Any]) -> Self:
+        """The layout that has the rows and the columns of all. The first that has rows numbers them."""
+        fragments: list[Fragment] = [self, *(each for each in others if isinstance(each, Fragment))]
+        if len(shapes := {each.layout.name for each in fragments}) > 1:
+            raise InvalidArgumentError(f"Fragments in the shapes {' and '.join(sorted(shapes))} do not go together.")
+        rows = {(each.blocks, each.block_stride): each.first_row for each in fragments[::-1] if each.spans != "columns"}
+        columns = {each.columns for each in fragments if each.spans != "rows"}
+        if len(rows) > 1 or len(columns) > 1:
+            sizes = " and ".join(f"{each.blocks} blocks by {each.columns} columns" for each in fragments)
+            raise InvalidArgumentError(f"Fragments of {sizes} do not go together. Their layouts must be the same.")
+        (blocks, stride), first_row = next(iter(rows.items()), ((self.blocks, self.block_stride), self.first_row))
+        spans = "both" if rows and columns else "rows" if rows else "columns"
+        width = next(iter(columns), self.columns)
+        return replace(self, blocks=blocks, columns=width, first_row=first_row, block_stride=stride, spans=spans)
+
+    def astype(self, dtype: str) -> Self:
+        """Converted, in new registers. 16-bit floats are packed in pairs, as the next MMA takes them."""
+        if str(dtype) in _PACKED_TYPES and self.spans == "both" and self.layout.pairs == 2:
+            words = registers(self.blocks * self.groups * self.layout.halves, "uint32", "packed")
+            result = replace(self, values=words, skipped=(0, 0), packed_dtype=str(dtype))
+        elif str(dtype) in NARROW_FLOATS:  # held as float32, so that the kernel needs none of CUDA's headers
+            return self.map(lambda value: unpack(pack([value], str(dtype)), 1, str(dtype))[0])
+        else:
+            result = self.like(dtype)
+        result.assign(self)
+        return result
+
+    def row_indices(self) -> Self:
+        """The number of each row, as `row` gives it."""
+        result = replace(self, spans="rows").like("int32", "rows")
+        for at in result._places():
+            assign(result._register(at), self.row(at[0], at[2]))
+        return result
+
+    def column_indices(self) -> Self:
+        result = replace(self, spans="columns").like("int32", "columns")
+        for at in result._places():
+            assign(result._register(at), self.column(at[1]) + at[3])
+        return result
+
+    def masked(self, keep: Callable[[Expr, Expr], Expr], otherwise: Expr = -math.inf) -> Self:
+        """Its elements where `keep(row, column)` holds. Not even a NaN is left of the rest."""
+
+        def choose(value: Expr, row: Expr, column: Expr) -> Expr:
+            return T.Select(keep(row, column), value, cast(otherwise, str(value.ty.dtype)))
+
+        return self.map(choose, self.row_indices(), self.column_indices())
+
+    def row_max(self) -> Self:
+        """The greatest of each row. It passes over a NaN. All lanes of the warp must call it."""
+        return self._over_lanes(T.max)
+
+    def row_sum(self, *, partial: bool = False) -> Self:
+        """The sum of each row. `partial` leaves a few columns that add up to it, with no exchange between lanes."""
+        return self._over_groups(operator.add) if partial else self._over_lanes(operator.add)
+
+    def _over_groups(self, combine: Callable[[Expr, Expr], Expr]) -> Self:
+        self._require_both("A reduction")
+        result = replace(self, columns=self.layout.group_columns).like(wide_type(self.dtype), "partial")
+        for at in result._places():
+            block, _, half, pair = at
+            total = result._register(at)
+            assign(total, self._value(at))
+            for group in unrolled(self.groups - 1) if self.groups > 1 else ():
+                assign(total, combine(total, cast(self._value((block, group + 1, half, pair)), result.dtype)))
+        return result
+
+    def _over_lanes(self, combine: Callable[[Expr, Expr], Expr]) -> Self:
+        partial = self._over_groups(combine)
+        result = replace(self, spans="rows").like(partial.dtype, "of_row")
+        for at in result._places():
+            total = result._register(at)
+            own = (partial._value((*at[:3], pair)) for pair in range(self.layout.pairs))
+            assign(total, functools.reduce(combine, own))
+            for lanes in self.layout.sharers:
+                assign(total, combine(total, variable(nvvm.shfl_sync(total, lanes, kind=ShflKind.bfly), "other")))
+        return result
+
+    def _require_both(self, what: str) -> None:
+        if self.spans != "both":
+            raise InvalidArgumentError(f"{what} needs rows and columns, but the fragment spans only {self.spans}.")
 
     def watch(self, name: str) -> None:
         """From here on, the simulator's `State` has a copy of the warp's rows under this name."""
+        self._require_both("A watch")
+        own, rows = replace(self, first_row=0, block_stride=self.layout.rows), self.layout.rows * self.blocks
         for block in range(self.blocks):
-            for group in unrolled(self.groups):
-                for half, pair in itertools.product(range(2), range(2)):
-                    row, column = 16 * block + 8 * half + self.lane // 4, self.column(group) + pair
-                    watch_element(name, (16 * self.blocks, self.columns), row, column, self[block, group, half, pair])
+            for at in self._elements(block):
+                watch_element(name, (rows, self.columns), own.row(block, at[2]), self.column(at[1]) + at[3], self[at])
+
+    def _elements(self, block: int) -> Iterator[Place]:
+        for group in unrolled(self.groups):
+            for half, pair in itertools.product(range(self.layout.halves), range(self.layout.pairs)):
+                yield block, group, half, pair
+
+    def _require_mma_layout(self, what: str) -> None:
+        self._require_both(what)
+        if self.layout is not MMA:
+            raise InvalidArgumentError(f"{what} needs the shape {MMA.name}, but the fragment has {self.layout.name}.")
 
     def as_operand(self, block: Expr, step: Expr, dtype: str) -> list[Expr]:
         """The columns of the next MMA's `step`, 32 bytes of them once rounded to `dtype`, as the registers of its A.
 
         For 16 bits each thread has them already. For other types the lanes of each row exchange theirs.
         """
+        self._require_mma_layout("An operand")
         dtype = str(dtype)
         if dtype not in _OPERAND_TYPES:
             raise InvalidArgumentError(f"dtype is {dtype}, but an MMA's A is one of {', '.join(_OPERAND_TYPES)}.")
@@ -134,15 +301,60 @@ class Fragment(Piece):
     def _from_lane(self, lane_of_row: Expr, word: Expr) -> Expr:
         return variable(nvvm.shfl_sync(word, self.lane // 4 * 4 + lane_of_row, kind=ShflKind.idx), "exchanged")
 
+    def load(self, tile: Tile) -> None:
+        """Read the warp's rows from their places in a tile of the whole matrix, converted to the fragment's type."""
+        loaded = self.like(wide_type(tile.dtype), "loaded")
+        for block, top in self._blocks_of(tile):
+            if size_of(tile.dtype) != 2 or self.layout is not MMA:
+                for at, address in self._addresses(block, tile):
+                    assign(loaded._register(at), *unpack(load_shared(address, 1, tile.dtype), 1, tile.dtype))
+                continue
+            for first, groups, address, layout in self._matrices(tile, top):
+                words = registers(2 * groups, "uint32", "matrices")
+                nvvm.ldmatrix(words, address, layout=layout)
+                for group, half, pair in itertools.product(range(groups), range(2), range(2)):
+                    value = unpack([words[2 * group + half]], 2, tile.dtype)[pair]
+                    assign(loaded._register((block, first + group, half, pair)), value)
+        self.assign(loaded)
+
     def store(self, tile: Tile) -> None:
         """Write the warp's rows to their places in a tile of the whole matrix, converted to its type."""
+        for block, top in self._blocks_of(tile):
+            if self.layout is MMA and not tile.transposed:
+                self.store_block(block, 0, tile.rows(top, 16))
+            elif self.layout is MMA and size_of(tile.dtype) == 2:
+                for first, groups, address, layout in self._matrices(tile, top):
+                    nvvm.stmatrix(address, self._packed(block, first, groups, tile.dtype), layout=layout)
+            else:
+                for at, address in self._addresses(block, tile):
+                    nvvm.store(address, pack([self._value(at)], tile.dtype), space=NVVMMemorySpace.Shared)
+
+    def _blocks_of(self, tile: Tile) -> Iterator[tuple[int, Expr]]:
+        self._require_both("A copy")
         if tile.shape[1] != self.columns:
             raise InvalidArgumentError(f"The tile has {tile.shape[1]} columns, but the fragment has {self.columns}.")
+        if tile.shape[0] < (reach := (self.blocks - 1) * self.block_stride + self.layout.rows):
+            raise InvalidArgumentError(f"The tile has {tile.shape[0]} rows, but the fragment reaches over {reach}.")
         for block in range(self.blocks):
-            self.store_block(block, 0, tile.rows(self.first_row + block * self.block_stride, 16))
+            yield block, self.first_row + block * self.block_stride
+
+    def _addresses(self, block: int, tile: Tile) -> Iterator[tuple[Place, Expr]]:
+        for at in self._elements(block):
+            yield at, tile.address_of(self.row(block, at[2]), self.column(at[1]) + at[3])
+
+    def _matrices(self, tile: Tile, top: Expr) -> Iterator[tuple[Expr, int, Expr, MMALayout]]:
+        """For each ldmatrix or stmatrix: its first group, how many it takes, the lane's line, and their layout."""
+        lane, together = self.lane, 2 - tile.shape[1] // 8 % 2
+        for step in unrolled(tile.shape[1] // 8 // together):
+            first, column = step * together, (step * together + lane // 16 % together) * 8
+            if tile.transposed:
+                yield first, together, tile.address_of(top + lane // 8 % 2 * 8, column + lane % 8), MMALayout.col
+            else:
+                yield first, together, tile.address_of(top + lane % 16, column), MMALayout.row
 
     def store_block(self, block: Expr, first_column: Expr, tile: Tile, *, stmatrix: bool = True) -> None:
         """Fill a row-major tile of 16 rows with a block's columns from `first_column` on. `stmatrix` needs sm_90."""
+        self._require_mma_layout("store_block")
         if tile.transposed or tile.lines != 16:
             raise InvalidArgumentError(f"The tile is {tile.shape}, but a block needs a row-major one of 16 rows.")
         first, groups = first_column // 8, tile.width // 8
@@ -153,14 +365,15 @@ class Fragment(Piece):
                     address = tile.address_of(half * 8 + self.lane // 4, self.column(group))
                     nvvm.store(address, pair, space=NVVMMemorySpace.Shared)
             return
-        together = 2 - groups % 2
-        for step in unrolled(groups // together):
-            address = tile.address_of(self.lane % 16, (step * together + self.lane // 16 % together) * 8)
-            nvvm.stmatrix(address, self._packed(block, first + step * together, together, tile.dtype))
+        for group, count, address, _ in self._matrices(tile, 0):
+            nvvm.stmatrix(address, self._packed(block, first + group, count, tile.dtype))
 
     def _packed(self, block: Expr, first_group: Expr, groups: int, dtype: str) -> list[Expr]:
-        return [
-            pack([self[block, first_group + group, half, at] for at in range(2)], dtype)[0]
-            for group in range(groups)
-            for half in range(2)
-        ]
+        places = [(block, first_group + group, half) for group in range(groups) for half in range(2)]
+        if self.packed_dtype == dtype:
+            return [self._register(self._checked((*at, 0), is_written=False)) for at in places]
+        return [pack([self[*at, pair] for pair in range(2)], dtype)[0] for at in places]
+
+
+def _at(operand: Fragment | Expr, at: Place) -> Expr:
+    return operand._value(at) if isinstance(operand, Fragment) else operand

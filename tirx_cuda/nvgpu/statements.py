@@ -140,6 +140,17 @@ def minimum(first: Expr, second: Expr) -> Expr:
     return min(first, second) if isinstance(first, int) and isinstance(second, int) else T.min(first, second)
 
 
+def maximum(first: Expr, second: Expr) -> Expr:
+    return max(first, second) if isinstance(first, int) and isinstance(second, int) else T.max(first, second)
+
+
+def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    """One of two values. Where the condition is a Python bool, it is that value itself."""
+    if isinstance(condition, bool):
+        return then if condition else otherwise
+    return T.if_then_else(condition, then, otherwise)
+
+
 class _Ops:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in OPS:

@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from ...enums.nvvm import Tcgen05LdStShape, Tcgen05WaitKind
+from ...errors import InvalidArgumentError
 from ...nvvm.tensor_core.tcgen05 import LANES
 from ...workarounds import Piece
 from ..barriers import Pipeline
+from ..fragments import Fragment
 from ..statements import Expr, cast, nvvm
 from ..tiles import size_of
 from .tmem import TensorMemory, fence_after_sync, fence_before_sync
+from .transfers import store_fragment
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,15 @@ class TmemOperand(Piece):
         """A warp starts to write 16 rows of its quarter, from the four registers that `mma.sync` takes in each step."""
         words = [cast(word, "uint32") for step in steps for word in step]
         nvvm.tcgen05_st(self.address + cast(row * (1 << 16), "uint32"), words, shape=Tcgen05LdStShape.SHAPE_16X128B)
+
+    def write(self, fragment: Fragment) -> None:
+        """Round a fragment with the rows of a `TmemAccumulator.load`, and store it as that does."""
+        if self.dtype not in ("float16", "bfloat16") or fragment.columns != self.depth or fragment.layout.pairs != 2:
+            raise InvalidArgumentError(
+                f"The operand is {self.depth} columns of {self.dtype}, and the fragment {fragment.columns} in "
+                f"the shape {fragment.layout.name}. They need one width, float16 or bfloat16, and 16x256b or 32x32b."
+            )
+        store_fragment(fragment if fragment.packed_dtype == self.dtype else fragment.astype(self.dtype), self.address)
 
 
 class DecodedOperands(Piece):

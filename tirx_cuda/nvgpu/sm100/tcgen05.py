@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from ...enums.nvvm import Tcgen05CpMulticast, Tcgen05CpShape, Tcgen05LdStShape, Tcgen05WaitKind
+from ...enums.nvvm import Tcgen05CpMulticast, Tcgen05CpShape
 from ...errors import InvalidArgumentError
 from ...ffi import TCGen05InstrDescriptorAttrs, TCGen05InstrDescriptorBlockScaledAttrs
 from ...nvvm import encode_smem_descriptor
@@ -12,11 +12,13 @@ from ...nvvm.descriptors.mma_rules import E2M1, UE4M3
 from ...nvvm.tensor_core.tcgen05 import LANES
 from ...workarounds import Piece
 from ..fragments import Fragment
+from ..layouts import MMA, layout_named
 from ..sm90.wgmma import STEP_BYTES
-from ..statements import Expr, cast, nvvm, registers, when
+from ..statements import Expr, cast, nvvm, when
 from ..tiles import Tile, descriptor_at, size_of
 from .operands import TmemOperand
 from .tmem import TensorMemory
+from .transfers import load_fragment, store_fragment
 
 SCALE_TILE_BYTES = 512  # four scales for each of 128 rows. Row r's lie at byte r % 32 * 16 + r // 32 * 4.
 _TILE_COLUMNS = 4  # that it takes in tensor memory: one for each 32 rows
@@ -112,25 +114,39 @@ class TmemAccumulator(Piece):
                 )
                 nvvm.tcgen05_mma_block_scaled(self.address, *matrices, sfa, sfb, adds, sfa_id, sfb_id, attrs=attrs)
 
-    def load(self, first: Expr, columns: int, blocks: range = range(2)) -> Fragment:
-        """`columns` from `first` on, of those `blocks` of 16 among the warp's 32 rows. It waits for them."""
-        if columns % 8 or not 8 <= columns <= self.columns or not (blocks and {*blocks} <= {0, 1} and blocks.step == 1):
+    def load(self, first: Expr, columns: int, blocks: range = range(2), *, shape: str = MMA.name) -> Fragment:
+        """`columns` from `first` on, of those `blocks` of 16 among the warp's 32 rows. It waits for them.
+
+        `shape` is that of the instruction. With "32x32b", each lane has one whole row.
+        """
+        step = layout_named(shape).group_columns
+        if columns % step or not step <= columns <= self.columns or list(blocks) not in ([0], [1], [0, 1]):
             raise InvalidArgumentError(
                 f"The load takes {columns} columns of blocks {list(blocks)}, "
-                f"but it must take a multiple of 8 up to {self.columns}, of blocks 0, 1 or both."
+                f"but it must take a multiple of {step} up to {self.columns}, of blocks 0, 1 or both."
             )
-        cta, count = self.memory.cta, columns // 2
-        values = registers(len(blocks) * count, self.dtype, "sums")
-        first_row = cta.warp % 4 * 32 + 16 * blocks.start
-        for block in range(len(blocks)):
-            done = 0
-            while done < count:
-                taken = min(64, 1 << (count - done).bit_length() - 1)
-                nvvm.tcgen05_ld(
-                    [values[block * count + done + at] for at in range(taken)],
-                    self.address + cast((first_row + 16 * block) * (1 << 16) + first + 2 * done, "uint32"),
-                    shape=Tcgen05LdStShape.SHAPE_16X256B,
-                )
-                done += taken
-        nvvm.tcgen05_wait(values, kind=Tcgen05WaitKind.LOAD)
-        return Fragment(values, len(blocks), columns, cta.lane, first_row, 16)
+        fragment = self.layout(columns, blocks, shape).like(self.dtype, "sums")
+        load_fragment(fragment, self._address_of(first, columns))
+        return fragment
+
+    def layout(self, columns: int, blocks: range = range(2), shape: str = MMA.name) -> Fragment:
+        """What `load` gives, with no registers."""
+        cta, layout = self.memory.cta, layout_named(shape)
+        if layout.rows > 16 * len(blocks):
+            raise InvalidArgumentError(f"The shape {shape} takes all 32 rows of a warp, but blocks is {list(blocks)}.")
+        count, first_row = 16 * len(blocks) // layout.rows, cta.warp % 4 * 32 + 16 * blocks.start
+        return Fragment(None, count, columns, cta.lane, first_row, layout.rows, layout=layout)
+
+    def store(self, fragment: Fragment, first: Expr = 0) -> None:
+        """Write a fragment with the rows of a `load`, from that column on. A barrier may then tell the MMA's thread."""
+        converted = fragment if fragment.dtype == self.dtype else fragment.astype(self.dtype)
+        store_fragment(converted, self._address_of(first, fragment.columns))
+
+    def as_operand(self, dtype: str) -> TmemOperand:
+        """As many columns of a 16-bit type, over the first half of its memory, to be A of another product."""
+        return TmemOperand(self.address, dtype, self.columns)
+
+    def _address_of(self, first: Expr, columns: int) -> Expr:
+        if isinstance(first, int) and not 0 <= first <= self.columns - columns:
+            raise InvalidArgumentError(f"{columns} columns from {first} on leave the accumulator's {self.columns}.")
+        return self.address + cast(first, "uint32")

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import tvm
 from tvm.script.ir_builder import IRBuilder
@@ -28,7 +29,7 @@ class TensorMemory(Piece):
         if pair and cta.cluster != 2:
             raise InvalidArgumentError(f"The cluster has {cta.cluster} CTAs, but a pair needs one of 2.")
         self.cta, self.pair, self.columns = cta, pair, 0
-        self._is_allocated = False
+        self._is_allocated, self._starts = False, dict[Any, int]()
         self.group = CTAGroupKind.CTA_2 if pair else CTAGroupKind.CTA_1
         self._slot, self._base = cta.allocate(4, 4), tvm.tirx.Var("tensor_memory", "uint32")
 
@@ -46,7 +47,10 @@ class TensorMemory(Piece):
                 f"The CTA needs {start} + {columns} columns of tensor memory, but it has {COLUMNS}."
             )
         self.columns += columns
-        return self._base + cast(start, "uint32")
+        # A variable, since TVMScript would compute any other expression at once, where the host has no base.
+        address = tvm.tirx.Var("columns", "uint32")
+        self._starts[address] = start
+        return address
 
     @contextlib.contextmanager
     def allocated(self) -> Iterator[None]:
@@ -58,6 +62,8 @@ class TensorMemory(Piece):
             nvvm.tcgen05_relinquish_alloc_permit(group=self.group)
         self._synchronize()
         T.Bind(nvvm.load_value(self._slot, dtype="uint32", space=NVVMMemorySpace.Shared), var=self._base)
+        for address, start in self._starts.items():
+            T.Bind(self._base + cast(start, "uint32"), var=address)
         yield
         self._synchronize()
         with when(self.cta.warp == 0):

@@ -8,7 +8,7 @@ import tvm
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
-from ...enums.nvvm import ProxyKind, SharedSpace
+from ...enums.nvvm import ProxyKind, SharedSpace, TMAReduxKind
 from ...errors import InvalidArgumentError
 from ...ffi import TensorMapEncodeTiledAttr
 from ...nvvm import check_tensor_map
@@ -21,6 +21,10 @@ from ..tiles import Tile, panel_width, size_of
 _SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
 _SWIZZLE_128_IN_32 = 4
 _TFLOAT32 = 11
+_REDUCTIONS = {
+    "add": ("float16", "bfloat16", "float32", "int32", "uint32", "uint64"),
+    **dict.fromkeys(("min", "max"), ("float16", "bfloat16", "int32", "uint32", "int64", "uint64")),
+}
 
 
 def _known(value: Expr) -> int | None:
@@ -29,6 +33,8 @@ def _known(value: Expr) -> int | None:
 
 class TensorMap(Piece):
     """A tensor in global memory, from which tiles of `box` = (rows, columns) are copied. Make it in the host code.
+
+    A longer `box` covers as many of the last dimensions. A tile's rows then run over all but the last of them.
 
     Dimensions go outermost first, strides count elements, and the last stride is 1. Outside the tensor a load
     gives zeros. A store skips what is outside, but writes whole 16 bytes, and so past the end of a row that ends
@@ -45,7 +51,7 @@ class TensorMap(Piece):
         dtype: str,
         shape: Sequence[Expr],
         strides: Sequence[Expr],
-        box: tuple[int, int],
+        box: Sequence[int],
         *,
         tf32: bool = False,
         atom_bytes: int = 16,
@@ -54,9 +60,11 @@ class TensorMap(Piece):
     ) -> None:
         if not 2 <= len(shape) == len(strides) or _known(strides[-1]) != 1:
             raise InvalidArgumentError(f"{name} needs two or more dimensions, with a stride each, and the last of 1.")
+        if not 2 <= len(box) <= len(shape):
+            raise InvalidArgumentError(f"The box of {name} is {box}, but it must have from 2 to {len(shape)} extents.")
         size = size_of(dtype)
-        self._rank, self._box, self._dtype = len(shape), box, dtype
-        self._swizzle = panel_width(box[1] * size) if swizzled else box[1] * size
+        self._rank, self._box, self._dtype = len(shape), (math.prod(box[:-1]), box[-1]), dtype
+        self._swizzle = panel_width(box[-1] * size) if swizzled else box[-1] * size
         is_6_bit = tvm.DataType(dtype).bits == 6
         attrs = TensorMapEncodeTiledAttr(
             descriptor_dtype=tvm.DataType(dtype),
@@ -67,7 +75,7 @@ class TensorMap(Piece):
         )
         extents = list(shape[::-1])
         pitches = [cast(stride, "int64") * size for stride in strides[-2::-1]]
-        panel = [self._swizzle // size, box[0]] + [1] * (self._rank - 2)
+        panel = [self._swizzle // size, *box[-2::-1]] + [1] * (self._rank - len(box))
         check_tensor_map(attrs, extents=[*map(_known, extents)], strides=[*map(_known, pitches)], box=panel)
         cta.prepare(lambda: nvvm.prefetch_tensormap(self.address))
         self._map = IRBuilder.name(name, T.Bind(T.tvm_stack_alloca("tensormap", 1), T.handle("tensormap")))
@@ -79,7 +87,7 @@ class TensorMap(Piece):
             emit(T.tensormap_encode_tiled(*operands, **{name: getattr(attrs, name) for name in fields}))
 
     @classmethod
-    def of(cls, cta: Cta, buffer: Any, box: tuple[int, int], *, tf32: bool = False) -> Self:
+    def of(cls, cta: Cta, buffer: Any, box: Sequence[int], *, tf32: bool = False) -> Self:
         """The map of one of the function's buffers."""
         shape = [cast(extent, "int64") for extent in buffer.shape]
         strides = list(buffer.strides) or [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
@@ -104,10 +112,19 @@ class TensorMap(Piece):
         for _, coordinates in self._panels(tile, origin):
             nvvm.tma_prefetch(self.address, coordinates)
 
-    def store(self, tile: Tile, origin: Sequence[Expr]) -> None:
-        """One thread starts the copy, after all writers' `fence_async_proxy` and a barrier. See `commit_stores`."""
+    def store(self, tile: Tile, origin: Sequence[Expr], *, reduce: str | None = None) -> None:
+        """One thread starts the copy, after all writers' `fence_async_proxy` and a barrier. See `commit_stores`.
+
+        With `reduce`, each element is combined with the tensor's, atomically.
+        """
+        if reduce is not None and self._dtype not in _REDUCTIONS.get(reduce, ()):
+            choices = ", ".join(repr(kind) for kind, dtypes in _REDUCTIONS.items() if self._dtype in dtypes)
+            raise InvalidArgumentError(f"reduce is {reduce!r}, but for {self._dtype} TMA has {choices or 'none'}.")
         for address, coordinates in self._panels(tile, origin):
-            nvvm.tma_store(self.address, coordinates, address)
+            if reduce is None:
+                nvvm.tma_store(self.address, coordinates, address)
+            else:
+                nvvm.tma_reduce(self.address, coordinates, address, kind=TMAReduxKind[reduce.upper()])
 
     def _panels(self, tile: Tile, origin: Sequence[Expr]) -> Iterator[tuple[Expr, list[Expr]]]:
         given = (tile.shape, tile.dtype, tile.swizzle, tile.transposed, len(origin))

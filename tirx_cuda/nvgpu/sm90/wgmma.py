@@ -53,13 +53,17 @@ class Accumulator(Piece):
             )
         self._fragment = _fragment(cta, rows, columns, dtype)
 
-    def multiply(self, a: Tile | RegisterOperand, b: Tile, *, accumulate: Expr = True) -> None:
+    def multiply(self, a: Tile | Fragment | RegisterOperand, b: Tile, *, accumulate: Expr = True) -> None:
         """Start `sums += a @ b`, or `sums = a @ b`, as one group. `b` is [K, N]: pass `tile.T` for one stored [N, K].
 
         Its operands must stay as they are until `wait_for_products` or `result` has covered it.
         """
         sums, depth = self._fragment, STEP_BYTES // size_of(b.dtype)
         steps = b.shape[0] // depth
+        if isinstance(a, Fragment):
+            if a.columns != b.shape[0]:
+                raise InvalidArgumentError(f"a has {a.columns} columns, but b has {b.shape[0]} rows.")
+            a = [[a.as_operand(block, step, b.dtype) for step in range(steps)] for block in range(a.blocks)]
         a_shape = a.shape if isinstance(a, Tile) else (64 * len(a), depth * len(a[0]))
         if (a_shape, b.shape) != ((64 * sums.blocks, steps * depth), (steps * depth, sums.columns)):
             raise InvalidArgumentError(

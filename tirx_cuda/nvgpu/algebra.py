@@ -1,0 +1,37 @@
+"""Python's arithmetic operators, for a piece that can `map` a function over its elements."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Self
+
+from ..workarounds import Piece
+from .statements import Expr
+
+
+class Arithmetic(Piece, ABC):
+    @abstractmethod
+    def map(self, function: Callable[..., Expr], *others: Any) -> Self: ...
+
+    def __add__(self, other: Any) -> Self:
+        return self.map(operator.add, other)
+
+    def __sub__(self, other: Any) -> Self:
+        return self.map(operator.sub, other)
+
+    def __mul__(self, other: Any) -> Self:
+        return self.map(operator.mul, other)
+
+    def __truediv__(self, other: Any) -> Self:
+        return self.map(operator.truediv, other)
+
+    def __rsub__(self, other: Any) -> Self:
+        return self.map(lambda own, left: left - own, other)
+
+    def __rtruediv__(self, other: Any) -> Self:
+        return self.map(lambda own, left: left / own, other)
+
+    def __neg__(self) -> Self:
+        return self.map(operator.neg)
+
+    __radd__, __rmul__ = __add__, __mul__
