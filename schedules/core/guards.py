@@ -10,6 +10,7 @@ from tvm.tirx.script import builder as T
 
 from ...nvgpu.statements import Expr, all_of, cast, when
 from .arguments import Arguments
+from .host_values import kept
 from .operand import Operand
 from .problem import MAX_EXTENT
 
@@ -85,7 +86,7 @@ def _bounds(arguments: Arguments[Any], operand: Operand) -> tuple[Expr, Expr]:
         [(extent - 1) * stride for extent, stride in _axes(arguments, operand).values()],
     )
     low, high = (start + sum(pick(reach, 0) for reach in reaches) for pick in (T.min, T.max))
-    return T.Bind(low), T.Bind(high + operand.size)
+    return kept(low), kept(high + operand.size)
 
 
 def _check_apart(arguments: Arguments[Any], operand: Operand, out: Operand) -> None:
@@ -102,10 +103,10 @@ def _check_apart(arguments: Arguments[Any], operand: Operand, out: Operand) -> N
             harmless.append(all_of(low == out_low, *same))
         # Other parts of the same rows, or of the same matrices: within each `pitch`, the two keep to their own bytes.
         for _, stride in out_axes.values() if problem.strided or arguments.loops else ():
-            pitch = T.Bind(T.max(T.max(stride, -stride), 1))
-            offset = T.Bind((low - out_low) % pitch)
+            pitch = cast(kept(T.max(T.max(stride, -stride), 1)), "int64")
+            offset = cast(kept((low - out_low) % pitch), "int64")
             length, out_length = _reach_within(pitch, axes) + operand.size, _reach_within(pitch, out_axes) + out.size
-            harmless.append(all_of(offset >= out_length, offset + length <= pitch))
+            harmless.append(all_of(offset >= kept(out_length), offset + kept(length) <= pitch))
         arguments.require(
             functools.reduce(T.Or, harmless), f"{out.name} overlaps {operand.name}. Write to another tensor."
         )
