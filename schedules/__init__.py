@@ -2,6 +2,7 @@
 
 from ..backend.chips import Chip
 from . import builtin, old_pickles  # noqa: F401  (they register what they hold)
+from .attention import Attention, BlackwellAttentionConfig, HopperAttentionConfig, ScoreFunction
 from .core.arguments import Arguments
 from .core.operand import Operand
 from .core.problem import Problem
@@ -26,6 +27,8 @@ from .quantizers.problem import Dequantize, Quantize
 
 __all__ = [
     "Arguments",
+    "Attention",
+    "BlackwellAttentionConfig",
     "BlackwellConfig",
     "BlackwellRepackConfig",
     "BlackwellSplitConfig",
@@ -35,6 +38,7 @@ __all__ = [
     "DequantizeConfig",
     "Epilogue",
     "Gemm",
+    "HopperAttentionConfig",
     "HopperConfig",
     "HopperRepackConfig",
     "HopperStreamKConfig",
@@ -47,6 +51,7 @@ __all__ = [
     "Quantize",
     "QuantizeConfig",
     "Quantized",
+    "ScoreFunction",
     "SplitConfig",
     "Template",
     "WeightFormat",

@@ -9,12 +9,14 @@ from .errors import Error, FallbackWarning, InvalidArgumentError, SlowCodeWarnin
 
 if TYPE_CHECKING:
     from .backend.kernel import Kernel
+    from .frontends.attention import attention
     from .frontends.checkpoints import PackedWeights, repack
     from .frontends.compiling import compile
     from .frontends.conv import conv
     from .frontends.experts import experts
     from .frontends.matmul import matmul
     from .schedules import Epilogue, Gemm, Quantized, dequantize, pack_int4, pack_scales, quantize
+    from .schedules.attention import Attention
     from .schedules.conv import Conv
     from .schedules.experts import Experts
     from .tuning.tuner import tune
@@ -44,6 +46,7 @@ _HOMES = {
 _MODULES = ("enums", "ffi", "nvgpu", "nvvm", "relax", "schedules", "sim", "tuning")
 
 __all__ = [
+    "Attention",
     "Conv",
     "Epilogue",
     "Error",
@@ -55,6 +58,7 @@ __all__ = [
     "PackedWeights",
     "Quantized",
     "SlowCodeWarning",
+    "attention",
     "compile",
     "conv",
     "dequantize",

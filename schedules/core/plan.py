@@ -69,4 +69,5 @@ def usual_extents(problem: Problem) -> list[tuple[str, int]]:
     for operand in problem.ragged_operands():
         axis = operand.axes[-1]
         steps[axis] = max(steps.get(axis, 1), problem.vector(operand) * operand.block(axis))
-    return [*steps.items(), *((axis, 0) for axis in problem.reduction_axes if problem.extents[axis] is None)]
+    positive = "" if problem.takes_empty_reductions else problem.reduction_axes
+    return [*steps.items(), *((axis, 0) for axis in positive if problem.extents[axis] is None)]

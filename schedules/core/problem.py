@@ -28,6 +28,7 @@ class Problem(ABC):
 
     dispatch_axis: ClassVar[str] = "m"  # if each call gives its extent, the host code picks a kernel by it
     reduction_axes: ClassVar[str] = ""  # the output is not empty when these are
+    takes_empty_reductions: ClassVar[bool] = False  # every kernel does, so none is needed just for them
     strided: bool = False  # whether strides are read from the tensors, which must otherwise be contiguous
 
     @property

@@ -54,9 +54,9 @@ class Input:
         require_choice("An epilogue input's dtype", self.dtype, INPUT_DTYPES)
         require_alignment("An epilogue input's alignment", self.alignment)
         axes = "" if self.axes is None else self.axes
-        if not isinstance(axes, str) or not set(axes) <= set("bmn") or len(set(axes)) < len(axes):
+        if not isinstance(axes, str) or not set(axes) <= set("bhmn") or len(set(axes)) < len(axes):
             raise InvalidArgumentError(
-                f"An epilogue input's axes are {axes!r}, but they must be distinct ones of b, m, n."
+                f"An epilogue input's axes are {axes!r}, but they must be distinct ones of b, m, n, and in attention h."
             )
         if self.axes is None and wide_type(self.dtype) != self.dtype:
             raise InvalidArgumentError(f"A {self.dtype} cannot be passed by value. Pass it as float32.")
@@ -101,6 +101,8 @@ class Epilogue:
         for name, spec in self._inputs:
             if not (isinstance(name, str) and name.isascii() and name.isidentifier() and isinstance(spec, Input)):
                 raise InvalidArgumentError(f"inputs has {name!r}: {spec!r}, but it must map plain names to an Input.")
+            if "h" in (spec.axes or ""):
+                raise InvalidArgumentError(f"{name} varies with h, but a product has only the axes b, m and n.")
         self._gated, self._indexed, self._sum_dtype = gated, indexed, sum_dtype
         dtypes = [sum_dtype] * (1 + gated) + [wide_type(spec.dtype) for _, spec in self._inputs]
         dtypes += ["int32"] * len(INDICES) * indexed

@@ -186,6 +186,18 @@ def _through_float32(value: Any) -> Any:
     return (value.astype("float32") if is_narrow else value).astype("float64")
 
 
+def widened(value: Any) -> Any:
+    """An epilogue's expression in float64, for TVM's CPU back end."""
+    bound: list[tuple[Any, Any]] = []
+
+    def bind(part: Any) -> Any:
+        bound.append((tvm.tirx.Var("part", part.ty), part))
+        return bound[-1][0]
+
+    body = name_shared(fold(as_written(value), _in_float64).astype("float64"), bind)
+    return functools.reduce(lambda inner, each: tvm.tirx.Let(*each, inner), reversed(bound), body)
+
+
 def _epilogue(problem: GemmOperands) -> Any:
     """A named epilogue by its formula. Any other is its expression in float64, as TVM's CPU back end computes it."""
     epilogue = problem.epilogue
@@ -200,15 +212,7 @@ def _epilogue(problem: GemmOperands) -> Any:
 
     def element(row: Any, column: Any) -> Any:
         values, count = [tensor[row, column].asobject() for tensor in tensors], len(problem.weights)
-        value = epilogue(values[:count], values[count:], (batch, first + row, column))
-        bound: list[tuple[Any, Any]] = []
-
-        def bind(part: Any) -> Any:
-            bound.append((tvm.tirx.Var("part", part.ty), part))
-            return bound[-1][0]
-
-        body = name_shared(fold(as_written(value), _in_float64).astype("float64"), bind)
-        return functools.reduce(lambda inner, each: tvm.tirx.Let(*each, inner), reversed(bound), body)
+        return widened(epilogue(values[:count], values[count:], (batch, first + row, column)))
 
     function = tvm.te.create_prim_func([*tensors, tvm.te.compute(shape, element), batch, first])
     compiled = tvm.tirx.build(function, "llvm")

@@ -1,0 +1,214 @@
+"""The fields of `Attention`, their checks, and the operands that follow from them."""
+
+import functools
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from ...errors import InvalidArgumentError
+from ...nvgpu.statements import Expr, maximum
+from ...nvgpu.tiles import size_of
+from ..core.arguments import Arguments
+from ..core.checks import dtype_name, require_choice
+from ..core.operand import Operand
+from ..core.problem import Problem, checked_extent
+from ..elementwise.precision import HALVES
+from ..gemm.epilogue import Input
+from .key_layouts import KEY_LAYOUTS, KeyLayout
+from .score_function import ScoreFunction
+
+MOST_TOKENS = 1 << 29  # so that a position plus a window fits int32
+MOST_DEPTH = 256
+QUERY_STARTS = Operand("query_starts", "int32", "e")
+# The axis e has an element more than the batch, and t one for each page of a sequence.
+_FIELDS = {"b": "batch", "m": "queries", "n": "keys", "h": "heads", "g": "kv_heads", "d": "depth", "v": "value_depth"}
+_FIELDS |= {"p": "pages", "s": "page_size"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionOperands(Problem):
+    reduction_axes, takes_empty_reductions = "npt", True
+
+    queries: int | None
+    keys: int | None
+    heads: int
+    depth: int
+    batch: int | None = 1
+    kv_heads: int = 0  # as many as `heads`
+    value_depth: int = 0  # as `depth`
+    dtype: str = "bfloat16"
+    scale: float | None = None
+    causal: bool | str = False
+    window: int | None = None
+    mask: Input | None = None
+    score: ScoreFunction | None = None
+    lse: bool = False
+    query_layout: str = "dense"
+    key_layout: str = "dense"
+    page_size: int | None = None
+    pages: int | None = None
+    strided: bool = False
+
+    def __post_init__(self) -> None:
+        settle = functools.partial(object.__setattr__, self)
+        for name in (*_FIELDS.values(), "window"):
+            settle(name, checked_extent(name, getattr(self, name)))
+        settle("kv_heads", self.kv_heads or self.heads)
+        settle("value_depth", self.value_depth or self.depth)
+        settle("dtype", dtype_name(self.dtype))
+        require_choice("dtype", self.dtype, HALVES)
+        require_choice("causal", self.causal, (False, True, "top_left", "absolute"))
+        require_choice("query_layout", self.query_layout, ("dense", "packed"))
+        require_choice("key_layout", self.key_layout, KEY_LAYOUTS)
+        for name in ("lse", "strided"):
+            require_choice(name, getattr(self, name), (False, True))
+        if self.scale is not None:
+            if isinstance(self.scale, bool) or not isinstance(self.scale, numbers.Real) or not abs(self.scale) < 1e38:
+                raise InvalidArgumentError(f"scale is {self.scale!r}, but it must be a finite float32, or None.")
+            settle("scale", float(self.scale))
+        self._check_sizes()
+        self._check_pages()
+        self._check_inputs()
+
+    def _check_sizes(self) -> None:
+        if not self.heads or self.heads % self.kv_heads:
+            raise InvalidArgumentError(
+                f"heads is {self.heads} and kv_heads is {self.kv_heads}, but heads must be a positive multiple of that."
+            )
+        for name in ("depth", "value_depth"):
+            if getattr(self, name) not in range(8, MOST_DEPTH + 1, 8):
+                raise InvalidArgumentError(
+                    f"{name} is {getattr(self, name)}, but it must be a multiple of 8 from 8 to {MOST_DEPTH}."
+                )
+        for name in ("queries", "keys", "window"):
+            if (getattr(self, name) or 0) > MOST_TOKENS:
+                raise InvalidArgumentError(f"{name} is {getattr(self, name)}, but it must be at most {MOST_TOKENS}.")
+        if self.window == 0:
+            raise InvalidArgumentError("window is 0, but it counts a query's own key. Pass 1 or more, or None.")
+
+    def _check_pages(self) -> None:
+        if self.key_layout != "paged":
+            if (self.page_size, self.pages) != (None, None):
+                raise InvalidArgumentError(
+                    f"page_size and pages need key_layout='paged', but it is {self.key_layout!r}."
+                )
+        elif not self.page_size or self.page_size % 8:
+            raise InvalidArgumentError(f"page_size is {self.page_size}, but it must be a positive multiple of 8.")
+        elif (self.keys or 0) % self.page_size:
+            raise InvalidArgumentError(
+                f"keys is {self.keys}, but it is what a row of the page table holds: a multiple of {self.page_size}."
+            )
+
+    def _check_inputs(self) -> None:
+        if not isinstance(self.score, ScoreFunction | None):
+            raise InvalidArgumentError(f"score is {self.score!r}, but it must be a ScoreFunction or None.")
+        if not isinstance(self.mask, Input | None) or (self.mask and self.mask.axes is None):
+            raise InvalidArgumentError(f"mask is {self.mask!r}, but it must be an Input with axes, or None.")
+        if self.mask:
+            require_choice("The mask's dtype", self.mask.dtype, (*HALVES, "float32", "bool"))
+        known = "h" + "bm" * (self.query_layout == "dense") + "n" * (self.layout_of_keys.axes == "bn")
+        for each in self.score_operands:
+            if unknown := set(each.axes) - set(known):
+                raise InvalidArgumentError(
+                    f"{each.name} varies with {' and '.join(_FIELDS[axis] for axis in sorted(unknown))}, which "
+                    "packed or paged tensors have no axis for. Use causal, window or an indexed ScoreFunction."
+                )
+        if len(set(names := [each.name for each in self.operands])) < len(names):
+            raise InvalidArgumentError(f"The arguments would be {', '.join(names)}. Rename the score's inputs.")
+
+    @property
+    def layout_of_keys(self) -> KeyLayout:
+        return KEY_LAYOUTS[self.key_layout]
+
+    @property
+    def group(self) -> int:
+        """The heads that share their keys."""
+        return self.heads // self.kv_heads
+
+    @property
+    def extents(self) -> dict[str, int | None]:
+        extents = {axis: getattr(self, name) for axis, name in _FIELDS.items()}
+        extents["e"] = None if self.batch is None else self.batch + 1
+        extents["t"] = None if self.keys is None else self.keys // (self.page_size or 1)
+        used = {axis for each in self.operands for axis in each.axes}
+        return {axis: size for axis, size in extents.items() if axis in used}
+
+    def with_extents(self, **extents: int | None) -> Self:
+        changes: dict[str, Any] = {_FIELDS[axis]: size for axis, size in extents.items() if axis in _FIELDS}
+        if "e" in extents and "b" not in extents:
+            changes["batch"] = extents["e"] and extents["e"] - 1
+        if "t" in extents:
+            changes["keys"] = extents["t"] and extents["t"] * (self.page_size or 1)
+        return replace(self, **changes)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.batch, self.queries)
+
+    @functools.cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        keys, is_packed = self.layout_of_keys, self.query_layout == "packed"
+        batch = "" if is_packed else "b"
+        return (
+            Operand("q", self.dtype, f"{batch}mhd", 16),
+            Operand("k", self.dtype, f"{keys.axes}gd", 16),
+            Operand("v", self.dtype, f"{keys.axes}gv", 16),
+            *[QUERY_STARTS] * is_packed,
+            *keys.operands,
+            *self.score_operands,
+            Operand("out", self.dtype, f"{batch}mhv", 16, is_output=True),
+            *[Operand("lse", "float32", batch + self.lse_axes, is_output=True)] * self.lse,
+        )
+
+    def operand(self, name: str) -> Operand:
+        return next(each for each in self.operands if each.name == name)
+
+    @property
+    def score_operands(self) -> tuple[Operand, ...]:
+        """The inputs of the score's function, and last the mask."""
+        specs = [*(self.score.inputs if self.score else {}).items(), *([("mask", self.mask)] if self.mask else [])]
+        # A thread has two adjacent scores, so it reads no more at once.
+        pairs = ((name, replace(spec, alignment=min(spec.alignment, 2 * size_of(spec.dtype)))) for name, spec in specs)
+        return tuple(replace(spec.operand(name), may_be_output=False) for name, spec in pairs)
+
+    def for_any_length(self) -> Self:
+        inputs = {name: replace(spec, alignment=1) for name, spec in (self.score.inputs if self.score else {}).items()}
+        mask = self.mask and replace(self.mask, alignment=1)
+        return replace(self, mask=mask, score=self.score and self.score.with_inputs(inputs))
+
+    def sequences(self, extents: Mapping[str, Expr]) -> Expr:
+        return extents["b"] if "b" in extents else extents["e"] - 1
+
+    def diagonal(self, queries: Expr, keys: Expr) -> Expr:
+        """The position of a sequence's first query among its keys."""
+        if self.causal == "absolute":
+            return maximum(keys - queries, queries - keys)
+        return 0 if self.causal == "top_left" else keys - queries
+
+    @property
+    def reach(self) -> int | None:
+        """The keys that a query sees from its own position on, if they end."""
+        return 1 if self.causal else self.window
+
+    @property
+    def fixed_scale(self) -> float:
+        return 1 / math.sqrt(self.depth) if self.scale is None else self.scale
+
+    @property
+    def changes_scores(self) -> bool:
+        """Otherwise the greatest product is the greatest score, and the scale can wait for the exponential."""
+        return bool(self.score or self.mask or self.fixed_scale < 1e-30)
+
+    # A cache with conventions of its own overrides the rest.
+
+    @property
+    def lse_axes(self) -> str:
+        return "hm"
+
+    def scale_of(self, arguments: Arguments[Any]) -> Expr:
+        return self.fixed_scale
+
+    def stored_lse(self, lse: Expr) -> Expr:
+        return lse

@@ -1,0 +1,135 @@
+"""`Attention`, as the tuner, the benchmark and `selftest` know it."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from ...backend.chips import Chip
+from ..core.operand import Array
+from ..core.problem import USUAL_EXTENT, changed_fields
+from ..core.workload import Work, Workload, worst
+from ..gemm.epilogue import Input
+from .key_layouts import drawn_starts
+from .operands import AttentionOperands
+from .reference import attend, error_in_tolerances, seen_keys, sequences_of
+from .score_function import ScoreFunction
+
+_JUDGED_ROWS = 300  # of each sequence. All of a long one would take minutes in float64.
+_UNWRITTEN = 0x7FFF  # a NaN in both types
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(AttentionOperands):
+    """`softmax(q @ k.T * scale) @ v` for each head of each sequence. docs/attention.md describes each field."""
+
+    def key(self) -> dict[str, Any]:
+        """Without what cannot change the best config."""
+        fields = {
+            name: value for name, value in changed_fields(self).items() if name not in ("strided", "pages", "scale")
+        }
+        if self.mask:
+            fields["mask"] = dataclasses.asdict(self.mask)
+        if self.score:
+            inputs = [dataclasses.asdict(each) for each in self.score.inputs.values()]
+            fields["score"] = {"expression": self.score.expression, "inputs": inputs}
+        return {"family": "Attention", "fields": fields}
+
+    def describe(self) -> str:
+        words = {name: "any" if value is None else value for name, value in changed_fields(self).items()}
+        words |= {"mask": f"{self.mask.dtype}[{self.mask.axes}]"} if self.mask else {}
+        words |= {"score": repr(self.score.expression)} if self.score else {}
+        plain = {"kv_heads": self.heads, "value_depth": self.depth, "strided": True}
+        return " ".join(["Attention", *(f"{name}={each}" for name, each in words.items() if plain.get(name) != each)])
+
+    @classmethod
+    def samples(cls, chip: Chip, *, tiny: bool) -> dict[str, Self]:
+        if not (chip.has_wgmma or chip.has_tcgen05):
+            return {}
+        if tiny:
+            return {"attention": cls(queries=20, keys=150, heads=2, kv_heads=1, depth=32, causal=True, lse=True)}
+        plain = cls(batch=3, queries=700, keys=900, heads=24, kv_heads=4, depth=128, causal=True, lse=True)
+        decode = replace(plain, queries=1, keys=4096, heads=28)
+        score = ScoreFunction.named(soft_cap=30.0, alibi=True)
+        return {
+            "attention": plain,
+            "attention, depth 64": replace(plain, depth=64, value_depth=64, dtype="float16", causal=False),
+            "attention, depth 80, masked": replace(plain, depth=80, value_depth=80, mask=Input("bfloat16", "bmn")),
+            "attention, depth 256, capped": replace(plain, depth=256, value_depth=256, window=300, score=score),
+            "attention, packed": replace(plain, depth=96, value_depth=96, query_layout="packed", key_layout="packed"),
+            "attention, decode": replace(decode, key_layout="padded"),
+            "attention, paged decode": replace(decode, key_layout="paged", page_size=16, pages=800),
+        }
+
+    @classmethod
+    def suites(cls, chip: Chip) -> dict[str, list[Self]]:
+        """Llama 3 8B's layer, and two of other depths."""
+        llama = cls(queries=1, keys=1, heads=32, kv_heads=8, depth=128, causal=True)
+        prefill = [replace(llama, batch=batch, queries=n, keys=n) for batch in (1, 4) for n in (1024, 4096, 16384)]
+        for depth, causal in ((64, False), (256, True)):
+            prefill.append(cls(batch=4, queries=4096, keys=4096, heads=2048 // depth, depth=depth, causal=causal))
+        decode = [replace(llama, batch=batch, keys=n) for batch in (1, 4, 16) for n in (8192, 32768)]
+        return {"attention": prefill, "attention-decode": decode}
+
+    def sample(self) -> Self:
+        batch, size = 1 if self.batch is None else self.batch, self.page_size or 1
+        queries = USUAL_EXTENT if self.queries is None else self.queries
+        keys = -(-max(USUAL_EXTENT, queries) // size) * size if self.keys is None else self.keys
+        pages = batch * keys // size if self.page_size and self.pages is None else self.pages
+        return replace(self, batch=batch, queries=queries, keys=keys, pages=pages)
+
+    def shrunk(self) -> Self:
+        own, size, kv_heads = self.sample(), self.page_size or 1, min(self.kv_heads, 2)
+        queries, keys = (min(each or 0, 128 + (each or 0) % 128) for each in (own.queries, own.keys))
+        few = {"batch": min(own.batch or 0, 2), "kv_heads": kv_heads, "heads": kv_heads * self.group}
+        return replace(own, queries=queries, keys=-(-keys // size) * size, pages=None, **few).sample()  # type: ignore[arg-type]
+
+    def make_arguments(self, *, seed: int = 0, exact: bool = False) -> dict[str, Any]:
+        return super().make_arguments(seed=seed, exact=exact) | self._drawn_indices(seed)
+
+    def placeholders(self) -> dict[str, Any]:
+        return super().placeholders() | self._drawn_indices(0)
+
+    def _drawn_indices(self, seed: int) -> dict[str, Array]:
+        extents = {axis: size or 0 for axis, size in self.extents.items()}
+        drawn = self.layout_of_keys.draw(extents, np.random.default_rng([seed, 1]))
+        is_packed = self.query_layout == "packed"
+        return drawn | ({"query_starts": drawn_starts(extents["m"], extents["e"] - 1)} if is_packed else {})
+
+    def reference(self, arguments: Mapping[str, Any], most_rows: int | None = None) -> dict[str, Array]:
+        results = attend(self, arguments, most_rows)
+        return {"out": results["out"]} | ({"lse": results["lse"].swapaxes(-1, -2)} if self.lse else {})
+
+    def error(self, actual: Array, expected: Array) -> float:
+        return error_in_tolerances(actual, expected)
+
+    def work(self, chip: Chip, arguments: Mapping[str, Any]) -> Work:
+        """Only the keys that a query sees count."""
+        scores = keys = 0
+        for sequence in sequences_of(self, arguments):
+            _, first, end = seen_keys(self, sequence, np.arange(sequence.queries))
+            scores, keys = scores + int((end - first).sum()), keys + int(end.max(initial=0) - first[:1].sum())
+        width = self.depth + self.value_depth
+        flops = 2 * scores * self.heads * width
+        moved = 2 * keys * self.kv_heads * width + arguments["q"].nbytes + arguments["out"].nbytes
+        return Work(flops, moved, flops / chip.flops_per_second, moved / chip.memory_bytes_per_second)
+
+    def workload(self, chip: Chip, *, exact: bool = False) -> Workload:
+        return _SampledWorkload(self, chip, exact=exact)
+
+
+class _SampledWorkload(Workload):
+    """Some rows are compared, and all must have been written."""
+
+    def __init__(self, problem: Attention, chip: Chip, *, exact: bool) -> None:
+        self.arguments, self.outputs = problem.make_arguments(exact=exact), problem.output_positions
+        self.work = problem.work(chip, self.arguments)
+        self.least_seconds = self.work.least_seconds(chip)
+        self._expected = problem.reference(self.arguments, _JUDGED_ROWS)
+
+    def error(self, *outputs: Array) -> float:
+        if (outputs[0].view(np.uint16) == _UNWRITTEN).any():
+            return np.nan
+        return worst(map(error_in_tolerances, outputs, self._expected.values()))

@@ -1,0 +1,194 @@
+"""Which CTA takes which queries and keys, and in what order."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tvm.tirx.script import builder as T
+
+from ...backend.chips import Chip
+from ...nvgpu import Cta
+from ...nvgpu.statements import (
+    Expr,
+    all_of,
+    assign,
+    cast,
+    ceil_div,
+    if_else,
+    maximum,
+    minimum,
+    repeat_while,
+    select,
+    variable,
+    when,
+)
+from ..core.arguments import Arguments
+from ..core.host_values import kept
+from .key_layouts import Span, packed_span, read_index
+from .operands import QUERY_STARTS
+from .tiling import Tiling
+
+_MOST_TILES = 1 << 30
+_MOST_SPLITS, _MOST_SPLIT_WAVES = 128, 4
+_L2_SHARE = 0.4  # for the keys and values of the heads that are in work at once
+
+
+@dataclass(frozen=True)
+class WorkTile:
+    """Some queries and heads of a sequence, and `steps` tiles of its keys, which go down from `top_key`.
+
+    So only the first step can pass the end of the keys. Where the queries see no key, that one step is all beyond it.
+    """
+
+    tiling: Tiling
+    queries: Span
+    keys: Span
+    kv_head: Expr
+    first_member: Expr  # of the group of heads
+    first_query: Expr
+    split: Expr
+    top_key: Expr
+    steps: Expr
+
+    def key(self, step: Expr) -> Expr:
+        return self.top_key - step * self.tiling.keys
+
+    def query(self, row: Expr) -> Expr:
+        return self.first_query + row // self.tiling.pack
+
+    def member(self, row: Expr) -> Expr:
+        return self.first_member + row % self.tiling.pack
+
+    def head(self, row: Expr) -> Expr:
+        return self.kv_head * self.tiling.problem.group + self.member(row)
+
+    def position(self, row: Expr) -> Expr:
+        return self.query(row) + self.tiling.problem.diagonal(self.queries.length, self.keys.length)
+
+    def has(self, row: Expr) -> Expr:
+        group = self.tiling.problem.group
+        return all_of(self.query(row) < self.queries.length, group % self.tiling.pack == 0 or self.member(row) < group)
+
+    def origin(self, row: Expr, column: Expr = 0) -> list[Expr]:
+        """In the tensor map of q or of out."""
+        batch = [] if self.tiling.problem.query_layout == "packed" else [self.queries.batch]
+        return [*batch, self.queries.start + self.query(row), self.kv_head, self.member(row), column]
+
+
+def usual_steps(tiling: Tiling, extents: Mapping[str, Expr]) -> Expr:
+    """Of the work tile that has the most."""
+    problem = tiling.problem
+    keys = problem.layout_of_keys.usual_length(extents, problem.sequences(extents))
+    if problem.window and problem.reach:
+        keys = minimum(keys, problem.window + problem.reach + tiling.queries)
+    return maximum(ceil_div(keys, tiling.keys), 1)
+
+
+def split_count(tiling: Tiling, tiles: Expr, steps: Expr, sms: int, keep: Any = lambda value: value) -> Expr:
+    """Into how many parts the keys of each tile go: of the counts that fill whole waves, the one that ends first."""
+
+    def half_steps(splits: Expr) -> Expr:
+        """A tile's start costs about a step, and combining two. Ragged lengths leave the last wave half empty."""
+        own, waves = ceil_div(steps, splits), ceil_div(tiles * splits, sms)
+        return 2 * waves * (own + 1) + own * int(tiling.problem.layout_of_keys.is_ragged) + 4 * minimum(splits - 1, 1)
+
+    best = steps * 0 + 1
+    for waves in range(1, _MOST_SPLIT_WAVES + 1):
+        splits = keep(maximum(minimum(minimum(waves * sms // tiles, steps), _MOST_SPLITS), 1))
+        best = keep(select(half_steps(splits) < half_steps(best), splits, best))
+    return best
+
+
+class Scheduler:
+    """A persistent grid. It is made in the host code, and in the kernel each role walks the same tiles by itself.
+
+    A unit is all the query tiles of one pack of heads and one split. Units go in bands whose keys fit the L2. A causal
+    tile's work grows with its index, so the bands run up and down in turn, and the waves left and right. That evens out
+    the CTAs' shares with no counter in memory, and ends on the lightest tiles.
+    """
+
+    def __init__(self, cta: Cta, arguments: Arguments[Any], tiling: Tiling, chip: Chip, *, split_keys: bool) -> None:
+        self._cta, self._arguments, self._tiling = cta, arguments, tiling
+        problem = tiling.problem
+        wide = {
+            axis: size if isinstance(size, int) else cast(size, "int64") for axis, size in arguments.extents.items()
+        }
+        sequences, self._is_packed = problem.sequences(wide), problem.query_layout == "packed"
+        all_tiles = tiling.query_tiles(wide["m"], sequences)
+        count = kept(all_tiles * (problem.kv_heads * tiling.packs))
+        arguments.require(count <= _MOST_TILES, f"The output has more than {_MOST_TILES} tiles. Split the call.")
+        steps = kept(usual_steps(tiling, wide))
+        splits = split_count(tiling, count, steps, chip.sms, kept) if split_keys else 1
+        tiles = all_tiles if self._is_packed else ceil_div(wide["m"], tiling.queries)
+        units = kept(count // tiles * splits)
+        fitting = maximum(int(chip.l2_bytes * _L2_SHARE) // tiling.stage_bytes * splits // steps, 1)
+        band = kept(ceil_div(units // tiling.packs, ceil_div(units // tiling.packs, fitting)) * tiling.packs)
+        self.splits = kept(splits, "int32")
+        self._tiles, self._units, self._band, self._bands, self._count = (
+            kept(each, "uint32") for each in (tiles, units, band, ceil_div(units, band), count * splits)
+        )
+        self.grid = cta.persistent_clusters(cast(count * splits, "int32"))
+
+    def tiles(self) -> Iterator[WorkTile]:
+        """`for work in scheduler.tiles():` writes the loop over this CTA's tiles."""
+        grid, own = cast(self.grid, "uint32"), cast(self._cta.index, "uint32")
+        index, stride = variable(own, "tile"), variable(2 * (grid - own) - 1, "stride")
+        with repeat_while(index < self._count):
+            yield from self._tile_at(index)
+            assign(index, index + stride)
+            assign(stride, 2 * grid - stride)
+
+    def _tile_at(self, index: Expr) -> Iterator[WorkTile]:
+        tiling, band, splits = self._tiling, self._band, _unsigned(self.splits)
+        number = variable(index // (band * self._tiles), "band")
+        inside = variable(index - number * (band * self._tiles), "inside")
+        height = variable(T.min(self._units - number * band, band), "height")
+        step = variable(inside // height, "step")
+        tile = variable(T.Select((self._bands - number) % 2 == 1, self._tiles - 1 - step, step), "query_tile", "int32")
+        unit = variable(number * band + inside - step * height, "unit")
+        member = variable(unit % tiling.packs * tiling.pack, "first_member", "int32")
+        kv_head = variable(unit // tiling.packs % tiling.problem.kv_heads, "kv_head", "int32")
+        rest = variable(unit // (tiling.packs * tiling.problem.kv_heads), "rest")
+        split = variable(rest % splits, "split", "int32")
+        if self._is_packed:
+            queries = self._sequence_at(tile)
+            assign(tile, tile - queries.start // tiling.queries - queries.batch)
+        else:
+            queries = Span(variable(rest // splits, "batch", "int32"), 0, self._arguments.extents["m"])
+        first = variable(tile * tiling.queries, "first_query")
+        with when(not self._is_packed or T.And(first >= 0, first < queries.length)):
+            keys = tiling.problem.layout_of_keys.locate(self._arguments, queries.batch)
+            yield WorkTile(
+                tiling, queries, keys, kv_head, member, first, split, *self._steps(queries, keys, first, split)
+            )
+
+    def _sequence_at(self, tile: Expr) -> Span:
+        """Sequence s has the tiles from `start // queries + s` on, which a bisection finds with no sum over lengths."""
+        arguments, total = self._arguments, self._arguments.extents["m"]
+        low, high = variable(0, "batch"), variable(arguments.extents["e"] - 1, "beyond")
+        with repeat_while(high - low > 1):
+            middle = variable(low + (high - low) // 2, "middle")
+            start = read_index(arguments, QUERY_STARTS, total, e=middle)
+            is_reached = start // self._tiling.queries + middle <= tile
+            if_else(is_reached, lambda: assign(low, middle), lambda: assign(high, middle))
+        return packed_span(arguments, QUERY_STARTS, total, low)
+
+    def _steps(self, queries: Span, keys: Span, first: Expr, split: Expr) -> tuple[Expr, Expr]:
+        """The first key of the first step, and the number of steps."""
+        problem, size = self._tiling.problem, self._tiling.keys
+        diagonal, last = (
+            problem.diagonal(queries.length, keys.length),
+            T.min(first + self._tiling.queries, queries.length) - 1,
+        )
+        end = T.max(T.min(last + diagonal + problem.reach, keys.length), 0) if problem.reach else keys.length
+        start = T.max(first + diagonal - problem.window + 1, 0) if problem.window else 0
+        top = variable(ceil_div(cast(end, "uint32"), size), "top")
+        count = variable(top - T.min(cast(start, "uint32") // size, top), "key_tiles")
+        above, through = (variable(count * cast(split + at, "uint32") // _unsigned(self.splits)) for at in range(2))
+        beyond = ceil_div(cast(maximum(keys.length, 1), "uint32"), size)
+        top_key = variable(T.Select(through > above, top - above - 1, beyond) * size, "top_key", "int32")
+        return top_key, variable(T.max(through - above, 1), "steps", "int32")
+
+
+def _unsigned(value: Expr) -> Expr:
+    return value if isinstance(value, int) else cast(value, "uint32")

@@ -1,0 +1,142 @@
+"""From the tensors of an `attention` call to the problem that they pose."""
+
+from typing import Any, NamedTuple
+
+from ..errors import InvalidArgumentError
+from ..nvgpu.tiles import size_of
+from ..schedules import Attention, Input, ScoreFunction
+from ..schedules.core.operand import Operand
+from .tensors import Description, dtype_of
+from .views import compact
+
+_WORDS = {"b": "batch", "m": "queries", "n": "keys", "h": "heads", "g": "kv_heads", "d": "depth", "v": "value_depth"}
+_WORDS |= {"e": "batch + 1", "p": "pages", "s": "page_size", "t": "pages of a sequence"}
+_KEY_LAYOUTS = {
+    (): "dense",
+    ("key_lengths",): "padded",
+    ("key_starts",): "packed",
+    ("key_lengths", "page_table"): "paged",
+}
+_INDEX_AXES = {"query_starts": "e", "key_starts": "e", "key_lengths": "b", "page_table": "bt"}
+
+Strides = dict[str, dict[str, int]]
+"""By operand, and then by axis."""
+
+
+class Options(NamedTuple):
+    """The arguments that are no tensors."""
+
+    causal: bool | str
+    window: int | None
+    scale: float | None
+    score: ScoreFunction | None
+    lse: bool
+
+
+def pose(given: dict[str, Description], options: Options) -> tuple[Attention, Strides]:
+    """`given` goes by the names of the problem's operands."""
+    q, indices = given["q"], tuple(sorted(given.keys() & {"key_lengths", "key_starts", "page_table"}))
+    if (key_layout := _KEY_LAYOUTS.get(indices)) is None:
+        raise InvalidArgumentError(
+            f"The call has {' and '.join(indices)}, but it needs key_lengths, or key_starts, "
+            "or key_lengths and page_table, or none of them."
+        )
+    batch, keys = "b" * ("query_starts" not in given), {"packed": "n", "paged": "ps"}.get(key_layout, "bn")
+    axes = {"q": f"{batch}mhd", "k": f"{keys}gd", "v": f"{keys}gv", **_INDEX_AXES, "out": f"{batch}mhv"}
+    axes |= {name: spec.axes or "" for name, spec in (options.score.inputs if options.score else {}).items()}
+    axes = {name: own for name, own in axes.items() if name in given}
+    extents = _extents(given, axes)
+    strides = {name: dict(zip(own, given[name].strides, strict=False)) for name, own in axes.items()}
+    if not extents["g"] or not extents["v"]:
+        raise InvalidArgumentError(f"v is {given['v'].shape}, but it needs a head and a depth.")
+
+    def placed(name: str, dtype: str) -> Input:
+        return Input(dtype, "".join(strides[name]), _pair_alignment(given[name], strides[name], extents))
+
+    if "mask" in given:
+        strides["mask"] = _mask_strides(given["mask"], extents)
+    score = options.score
+    problem = Attention(
+        batch=extents["b"],
+        queries=extents["m"],
+        keys=extents["t"] * extents["s"] if key_layout == "paged" else extents["n"],
+        heads=extents["h"],
+        kv_heads=extents["g"],
+        depth=extents["d"],
+        value_depth=extents["v"],
+        dtype=dtype_of(q),
+        scale=options.scale,
+        causal=options.causal,
+        window=options.window,
+        mask=placed("mask", dtype_of(given["mask"])) if "mask" in given else None,
+        score=score and score.with_inputs({name: placed(name, spec.dtype) for name, spec in score.inputs.items()}),
+        lse=options.lse,
+        query_layout="dense" if batch else "packed",
+        key_layout=key_layout,
+        page_size=extents.get("s"),
+        pages=extents.get("p"),
+        strided=True,
+    )
+    for operand in problem.operands:
+        tensor = given.get(operand.name) or compact(operand.shape(extents), operand.dtype, q.gpu)
+        strides.setdefault(operand.name, dict(zip(operand.axes, tensor.strides, strict=False)))
+        if (dtype := dtype_of(tensor)) != operand.dtype:
+            raise InvalidArgumentError(f"{operand.name} is {dtype}, but here it must be {operand.dtype}.")
+        if operand.alignment == 16 and operand.name in ("q", "k", "v", "out") and 0 not in tensor.shape:
+            _check_rows(operand, tensor)
+    return problem, strides
+
+
+def _extents(given: dict[str, Description], axes: dict[str, str]) -> dict[str, int]:
+    """The first tensor that has an axis settles it."""
+    extents: dict[str, Any] = {}
+    for name, own in axes.items():
+        shape = given[name].shape
+        found = dict(zip(own, shape, strict=False)) | extents
+        if shape != (tuple(map(found.get, own)) or (1,)):
+            raise InvalidArgumentError(
+                f"{name} is {shape}, but it must be [{', '.join(map(_WORDS.__getitem__, own)) or 1}], "
+                f"which here is ({', '.join(str(extents.get(axis, _WORDS[axis])) for axis in own) or 1})."
+            )
+        extents = found
+        if extents.get("e") == 0:
+            raise InvalidArgumentError(f"{name} is empty, but it needs one element more than there are sequences.")
+        if "b" in extents or "e" in extents:
+            extents["b"] = extents["b"] if "b" in extents else extents["e"] - 1
+            extents["e"] = extents["b"] + 1
+    return extents
+
+
+def _mask_strides(mask: Description, extents: dict[str, int]) -> dict[str, int]:
+    """Of the axes along which it varies."""
+    if "n" not in extents:
+        raise InvalidArgumentError("A mask needs an axis for the keys, which pages lack. Use causal, window or score.")
+    whole, own = tuple(extents[axis] for axis in "bhmn"), "bhmn"[4 - len(mask.shape) :]
+    if not 1 <= len(mask.shape) <= 4 or any(
+        size not in (1, extents[axis]) for axis, size in zip(own, mask.shape, strict=True)
+    ):
+        raise InvalidArgumentError(
+            f"mask is {mask.shape}, but it must broadcast to [batch, heads, queries, keys], which here is {whole}."
+        )
+    return {
+        axis: stride for axis, size, stride in zip(own, mask.shape, mask.strides, strict=True) if size != 1 and stride
+    }
+
+
+def _pair_alignment(tensor: Description, strides: dict[str, int], extents: dict[str, int]) -> int:
+    """Whether two adjacent keys can be read at once."""
+    size, outer = size_of(dtype_of(tensor)), [stride for axis, stride in strides.items() if axis != "n"]
+    is_even = not any(each % 2 or each < 0 for each in (*outer, extents.get("n", 1), tensor.misalignment // size))
+    return 2 * size if is_even and [*strides.items()][-1:] == [("n", 1)] else 1
+
+
+def _check_rows(operand: Operand, tensor: Description) -> None:
+    """TMA moves them."""
+    outer = [stride for size, stride in zip(tensor.shape[:-1], tensor.strides, strict=False) if size != 1]
+    if tensor.strides[-1] != 1:
+        rule = "its last stride must be 1"
+    elif tensor.misalignment or any(stride * operand.size % 16 or stride < 0 for stride in outer):
+        rule = "its address and its other strides must be multiples of 16 bytes, and not negative"
+    else:
+        return
+    raise InvalidArgumentError(f"{operand.name} has the strides {tensor.strides}, but {rule}. Pass a contiguous copy.")
