@@ -135,11 +135,6 @@ def sample_cases(chip: Chip, *, tiny: bool) -> dict[str, Problem]:
     return {label: each for family in families() for label, each in family.samples(chip, tiny=tiny).items()}
 
 
-def recognize(func: Any) -> Problem | None:
-    """What the first family that knows an unscheduled function takes it for."""
-    return next(filter(None, (family.recognize(func) for family in families())), None)
-
-
 def estimate(problem: Problem, config: Config, chip: Chip) -> float:
     return template_of(config).estimate(problem, config, chip)
 

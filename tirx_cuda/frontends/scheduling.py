@@ -15,8 +15,8 @@ from ..schedules.core.arguments import Arguments, Tensor
 from ..schedules.core.host import build_function, free_strides, pointer_to, require_compact
 from ..schedules.core.plan import Choices, Plan
 from ..schedules.core.problem import Problem
-from ..schedules.core.registry import recognize
 from ..schedules.core.template import Config
+from ..schedules.declared import recognize
 from .fallback import lacks_threads, runs_on_host, schedule_by_dlight
 from .matching import Match, NoMatch, match_any_family, resembles_matmul
 from .matching.placement import View

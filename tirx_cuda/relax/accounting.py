@@ -9,7 +9,8 @@ from ..frontends.scheduling import Decision
 from ..planning.ranges import config_for
 from ..schedules import Gemm
 from ..schedules.computed import ComputedGemm
-from ..schedules.core.registry import estimate, recognize
+from ..schedules.core.registry import estimate
+from ..schedules.declared import recognize
 from ..schedules.experts.indexed.problem import IndexedGemm
 from .graph import sizes_in_caller
 from .sizes import Sizes
@@ -29,6 +30,6 @@ def account(decision: Decision, call: Any, ops: list[str], sizes: Sizes) -> dict
         launches = math.prod(sizes.of(loop.extent, in_caller) for loop in found.host_loops)
         seconds = launches * estimate(problem, config_for(decision.plan.ranges, problem.dispatch_extent), chip)
         fields["seconds"] = seconds if seconds < math.inf else None
-        if not (is_convolution or is_matmul):
+        if recognize(func):
             fields["multiply_adds"] = int(problem.work(chip, problem.placeholders()).flops) // 2
     return fields

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import tvm
 from tvm import relax
 
 from ..backend.chips import Chip
@@ -13,7 +14,7 @@ from ..frontends.matching import NoMatch, match, resembles_convolution, resemble
 from ..frontends.matching.families import has_fast_kernel, match_computed
 from ..schedules import Gemm
 from ..schedules.computed import ComputedGemm
-from ..schedules.core.registry import recognize
+from ..schedules.declared import recognize
 from .graph import ByStructure, Group, Node, ancestors, inputs_of, is_elementwise, is_plain, splice
 from .indexed import match_indexed, picked_rank, picks_matrices
 from .operands import Operands
@@ -175,7 +176,7 @@ def _taken_inputs(nodes: Mapping[Any, Node], group: Group, barred: Group) -> Gro
 
 def _tails(matmul: Node, taken: Group) -> Iterator[Group]:
     """Ever longer sets of the matmul and what follows from it, of which only the last node is used elsewhere."""
-    tail = {matmul}
+    tail, narrowest = {matmul}, math.inf
     while len(tail) <= MAX_TAIL:
         users = {user for node in tail for user in node.users} - tail
         ahead = sorted((user for user in users if user is not None), key=lambda node: node.position)
@@ -183,7 +184,12 @@ def _tails(matmul: Node, taken: Group) -> Iterator[Group]:
             return
         tail.add(last := ahead[0])
         if isinstance(last.var.ty, relax.TensorType) and all(set(node.users) <= tail for node in tail - {last}):
-            yield frozenset(tail)
+            narrowest = min(
+                narrowest,
+                size := tvm.DataType(str(last.var.ty.dtype)).bits if "float" in str(last.var.ty.dtype) else math.inf,
+            )
+            if size == narrowest or size == math.inf or last.users == [None]:  # or else the next kernel reads more
+                yield frozenset(tail)
 
 
 def _twins(

@@ -21,12 +21,13 @@ from ..schedules.computed import ComputedGemm
 from ..schedules.core.problem import Problem
 from ..schedules.core.registry import estimate
 from ..schedules.elementwise.expressions import name_of, nodes_of
+from ..schedules.elementwise.precision import HALVES
 from .graph import ByStructure, Group, Node, ancestors, inputs_of, splice
 from .reports import Copy
 from .sizes import Sizes, bytes_in_words
 
 MAX_DEPTH = 16  # of the calls that compute an operand
-_EXPANSION = 1.5  # an operand with so many times the bytes that it is made from is never stored
+_EXPANSION, _MOST_EXPANSION = 1.2, 12  # the bytes of a decoded operand, over those that it is made from
 _WORTH_A_LOOK = 0.15  # of the product's time, for the kernel that makes any other operand
 _MOVES = ("TensorLoad", "Cast", "if_then_else", "Select", "FloatImm", "IntImm")
 
@@ -52,21 +53,24 @@ class Operands:
                 group = next(wider, None) or self._if_faster(group, chains, found.problem, names[0])
         return group
 
-    def copies(self, nodes: Mapping[Any, Node], group: Group) -> Iterator[Copy]:
-        """The calls outside the group that only move or expand its operands, each time the function runs."""
-        for tensor in self._tensors(group, ("a", "b", "b2", "x", "weight", "source"))[1]:
+    def copies(self, nodes: Mapping[Any, Node], group: Group, fused: Group) -> Iterator[Copy]:
+        """The calls besides those `fused` after some product, which only move or expand the group's operands."""
+        matrices = self._tensors(group, ("a", "b", "b2", "x", "weight"))[1]
+        for tensor in [*matrices, *self._tensors(group, ("source",))[1]]:
+            is_matrix = any(map(tensor.same_as, matrices))
             while (
                 (node := nodes.get(tensor))
                 and node.func is not None
+                and node not in fused
                 and tvm.relax.analysis.has_reshape_pattern(node.func)
             ):
                 tensor = node.inputs[0]
             chains = list(ancestors(nodes, frozenset(), [tensor], frozenset(), MAX_DEPTH, cheap=False))
-            if node is None or node.func is None or not chains or _is_constant(nodes, node):
+            if node is None or node.func is None or node in fused or not chains or _is_constant(nodes, node):
                 continue
             if any(self._expands([tensor], chain) for chain in chains):
                 yield Copy(node.name, "expands", bytes_in_words(tensor.ty))
-            elif _only_moves(node.func):
+            elif is_matrix and _only_moves(node.func):
                 yield Copy(node.name, "gathers" if _picks(node.func) else "copies", bytes_in_words(tensor.ty))
 
     def _if_faster(self, group: Group, chains: list[Group], problem: Gemm | ComputedGemm, name: str) -> Group:
@@ -115,10 +119,16 @@ class Operands:
         return sum(self._sizes.bytes_of(each.ty) for each in inputs_of(chain))
 
     def _expands(self, tensors: list[Any], chain: Group) -> bool:
-        made = sum(
-            self._sizes.bytes_of(node.var.ty) for node in chain if any(node.var.same_as(each) for each in tensors)
+        """Whether it makes them from quantized values: its largest input has a few bits for each element."""
+        made = [node.var.ty for node in chain if any(node.var.same_as(each) for each in tensors)]
+        largest = max(inputs_of(chain), key=lambda each: self._sizes.bytes_of(each.ty), default=None)
+        if largest is None or not made or str(largest.ty.dtype) in (*HALVES, "float32"):
+            return False
+        return (
+            _EXPANSION * self._input_bytes(chain)
+            <= sum(map(self._sizes.bytes_of, made))
+            <= _MOST_EXPANSION * self._input_bytes(chain)
         )
-        return made >= _EXPANSION * self._input_bytes(chain) > 0
 
 
 def _is_constant(nodes: Mapping[Any, Node], node: Node) -> bool:

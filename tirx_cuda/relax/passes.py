@@ -22,7 +22,7 @@ from ..frontends.matching.dataflow import rewrite
 from ..frontends.matching.match import FAST_ACCUMULATE, TF32
 from ..frontends.scheduling import DECLINED, Decision, decide
 from ..planning import choice as planning
-from ..schedules.core.registry import recognize
+from ..schedules.declared import recognize
 from .accounting import account
 from .constants import fold_unless_quantized, is_constant, turned
 from .fusion import Fuser
@@ -100,10 +100,15 @@ class _Dispatch:
             if any(self._is_matmul(binding) for binding in stretch):
                 others = [binding.value for each in stretches if each is not stretch for binding in each]
                 graph = read_graph(self._mod, stretch, [body.body, *others])
-                for group in self._fuser.groups(graph):
+                found = self._fuser.groups(graph)
+                ends = frozenset(max(group, key=lambda node: node.position) for group in found)
+                for group in found:
                     nodes = sorted(group, key=lambda node: node.position)
                     experts, groups[nodes[-1].var] = self._fuser.why_copied(graph, group), nodes
-                    copies[nodes[-1].var] = experts, () if experts else list(self._fuser.operands.copies(graph, group))
+                    copies[nodes[-1].var] = (
+                        experts,
+                        () if experts else list(self._fuser.operands.copies(graph, group, ends)),
+                    )
         absorbed = {node.var for nodes in groups.values() for node in nodes}
 
         def replace(binding: Any) -> Any:

@@ -11,7 +11,8 @@ from ...backend.chips import Chip
 from ...nvgpu.statements import Expr, cast
 from ...schedules.core.operand import Operand
 from ...schedules.core.problem import Problem
-from ...schedules.core.registry import estimate, legal_configs, recognize, remembered, slow_path_of
+from ...schedules.core.registry import estimate, legal_configs, remembered, slow_path_of
+from ...schedules.declared import recognize
 from ...schedules.elementwise.expressions import dtype_of
 from .computed import as_computed, read_computed
 from .convolution import as_convolution

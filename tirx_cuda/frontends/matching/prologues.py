@@ -28,7 +28,7 @@ from ...schedules.gemm.epilogue import INPUT_DTYPES
 from .axes import Run
 from .indices import ONE, Atom, NoMatch, Poly, Space
 from .placement import View
-from .sides import is_load
+from .sides import as_index, is_load
 from .tail import check_call
 
 
@@ -77,8 +77,12 @@ class PrologueWriter:
                 return substitute(transform(relaxed(value, ()), swap), narrow)
 
             def visit(node: Expr, operands: list[Expr]) -> Expr:
+                if (index := as_index(self._space, node)) is not None:
+                    return cast(place.expr(index, "int64" if node.ty.dtype.bits == 64 else "int32"), dtype_of(node))
                 if isinstance(node, tvm.ir.Var):
-                    return cast(place.of_variable(node), dtype_of(node))
+                    return cast(
+                        arguments[3 + [each.same_as(node) for each in self._numbers].index(True)], dtype_of(node)
+                    )
                 if not is_load(node):
                     return rebuilt(node, operands)
                 offset = place.offset(node, [widened(each) for each in operands])
@@ -88,7 +92,7 @@ class PrologueWriter:
                 narrow[var := tirx.Var("narrow", dtype_of(node))] = value
                 return var
 
-            value = fold(side, visit)
+            value = fold(side, visit, lambda node: as_index(self._space, node) is not None)
             is_rounded = isinstance(value, tirx.Cast) and dtype_of(value) in NARROW_FLOATS  # the store does that
             return widened(tirx.Cast("float32", value.value) if is_rounded else value)
 
@@ -110,32 +114,29 @@ class _Place:
     def __init__(self, space: Space, runs: Sequence[Run], indices: Sequence[Expr], numbers: dict[Any, Expr]) -> None:
         self._space, self._runs, self._numbers = space, list(zip(runs, indices, strict=True)), numbers
 
-    def of_variable(self, var: Any) -> Expr:
-        return self._numbers[var] if var in self._numbers else self._expr(self._space.poly(var))
-
     def offset(self, load: Any, indices: list[Expr]) -> Expr:
         """An index that comes from a tensor is clamped to its axis."""
         with contextlib.suppress(NoMatch):
-            return self._expr(self._space.offset_of(load))
+            return self.expr(self._space.offset_of(load))
         offset = 0
         for written, index, size in zip(load.indices, indices, load.source.shape, strict=True):
-            extent = self._expr(self._space.poly(size))
+            extent = self.expr(self._space.poly(size))
             try:
-                own = self._expr(self._space.poly(written))
+                own = self.expr(self._space.poly(written))
             except NoMatch:
                 wide = cast(index, "int64" if index.ty.dtype.bits >= 32 else "int32")
                 own = cast(tirx.max(tirx.min(wide, cast(extent - 1, dtype_of(wide))), 0), "int32")
             offset = offset * extent + own
         return offset
 
-    def _expr(self, poly: Poly) -> Expr:
+    def expr(self, poly: Poly, dtype: str = "int32") -> Expr:
         """What steps evenly along a whole run needs no division."""
         whole = 0
         for run, index in self._runs:
             rest = poly - run.stride(poly) * run.index
             if not rest.axes.intersection(run.axes):
-                whole, poly = whole + run.stride(poly).expr("int32", self._leaf) * index, rest
-        return whole + poly.expr("int32", self._leaf)
+                whole, poly = whole + run.stride(poly).expr(dtype, self._leaf) * cast(index, dtype), rest
+        return whole + poly.expr(dtype, self._leaf)
 
     def _leaf(self, atom: Atom) -> Expr:
         if not atom.axes:

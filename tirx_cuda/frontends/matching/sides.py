@@ -1,5 +1,6 @@
 """Cutting the term of a sum into the two sides of a product, however they are computed."""
 
+import contextlib
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,17 +10,25 @@ from tvm import tirx
 
 from ...nvgpu.statements import Expr, cast
 from ...schedules.core.registry import formats
-from ...schedules.elementwise.expressions import dtype_of, nodes_of, rebuilt, variables_of
+from ...schedules.elementwise.expressions import dtype_of, nodes_of, rebuilt
 from ...schedules.elementwise.precision import HALVES
 from .dataflow import as_sum
-from .indices import Atom, NoMatch, Space, brief
+from .indices import Atom, NoMatch, Poly, Space, brief
 from .products import is_promotion
 
 Sides = tuple[Expr, Expr]
 
 
+def as_index(space: Space, value: Expr) -> Poly | None:
+    """If it is made of loops and sizes alone. Reshapes cancel in it."""
+    with contextlib.suppress(NoMatch):
+        return space.poly(value) if "int" in dtype_of(value) else None
+    return None
+
+
 def axes_of(space: Space, value: Expr) -> frozenset[Atom]:
-    return frozenset[Atom]().union(*(space.poly(var).axes for var in variables_of(value) if space.knows(var)))
+    polys = (as_index(space, node) for node in nodes_of(value, is_leaf=lambda node: as_index(space, node) is not None))
+    return frozenset[Atom]().union(*(poly.axes for poly in polys if poly is not None))
 
 
 def with_sides(space: Space, total: Expr, change: Callable[[Sides, list[Any]], Sides]) -> Expr:

@@ -1,0 +1,47 @@
+"""A `PrimFunc` that only names a problem, for work that has no form in plain TensorIR. Our pipelines give it kernels."""
+
+import dataclasses
+import json
+from typing import Any
+
+import tvm
+from tvm import te
+
+from .core.problem import Problem, changed_fields
+from .core.registry import families
+from .gemm.epilogue import Epilogue, Input
+
+_ATTRIBUTE = "tirx_cuda.problem"
+
+
+def declared_function(problem: Problem) -> Any:
+    """Its parameters are the operands. It cannot be built for another target."""
+    extents = {axis: tvm.tirx.Var(axis, "int64") if size is None else size for axis, size in problem.extents.items()}
+    *shapes, shape = (
+        [tvm.tirx.const(size, "int64") if isinstance(size, int) else size for size in each.shape(extents)]
+        for each in problem.operands
+    )
+    inputs = [te.placeholder(own, each.dtype, each.name) for own, each in zip(shapes, problem.operands, strict=False)]
+    dtype = problem.operands[-1].dtype
+    unbuilt = te.compute(shape, lambda *_: tvm.tirx.call_extern(dtype, "this_needs_the_tirx_cuda_pipeline"), name="out")
+    text = json.dumps({"family": type(problem).__name__, "fields": changed_fields(problem)}, default=_epilogue_fields)
+    return te.create_prim_func([*inputs, unbuilt]).without_attr("global_symbol").with_attr(_ATTRIBUTE, text)
+
+
+def _epilogue_fields(epilogue: Epilogue) -> dict[str, Any]:
+    """Of one that `Epilogue.named` made."""
+    assert epilogue.recipe
+    inputs = {name: dataclasses.astuple(each) for name, each in epilogue.inputs.items()}
+    return {"activation": epilogue.recipe.activation, "gated": epilogue.gated, "inputs": inputs}
+
+
+def recognize(func: Any) -> Problem | None:
+    """The problem that an unscheduled function names, or else what the first family that knows it takes it for."""
+    if (text := func.attrs.get(_ATTRIBUTE)) is None:
+        return next(filter(None, (family.recognize(func) for family in families())), None)
+    stored = json.loads(str(text))
+    if named := stored["fields"].get("epilogue"):
+        inputs = {name: Input(*each) for name, each in named.pop("inputs").items()}
+        dtypes = {name: inputs[name].dtype for name in ("bias", "residual") if name in inputs}
+        stored["fields"]["epilogue"] = Epilogue.named(**named, **dtypes).with_inputs(inputs)
+    return next(each for each in families() if each.__name__ == stored["family"])(**stored["fields"])

@@ -1,0 +1,13 @@
+"""`from_torch`: TVM's importer, with converters that keep a model's types and bring its products across whole."""
+
+from typing import Any
+
+
+def from_torch(exported_program: Any, *, keep_params_as_input: bool = False) -> Any:
+    """The `IRModule` of what `torch.export.export` gave. Its `main` returns a tuple of the model's output tensors.
+
+    The weights are constants of the module, unless they are kept as further inputs, as in TVM's own importer.
+    """
+    from .program import import_program  # only this needs PyTorch
+
+    return import_program(exported_program, keep_params_as_input)
