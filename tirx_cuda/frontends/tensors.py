@@ -81,7 +81,8 @@ def as_array(tensor: Any) -> Any:
     if not (is_from("torch", "Tensor", tensor) and tensor.is_cpu):
         return tensor
     bits = tensor.detach().view(getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}"))
-    return bits.numpy().view(dtype_name(tensor.dtype))
+    # `.numpy()` would pin the storage's size for good, and FSDP resizes it.
+    return np.from_dlpack(bits).view(dtype_name(tensor.dtype))
 
 
 def dtype_of(description: Description) -> str:
