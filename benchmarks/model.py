@@ -1,4 +1,4 @@
-"""A model of Llama-3-8B's size through `from_torch` and our pipeline, each beside a peer in the same run. It needs a GPU.
+"""A model of Llama-3-8B's size through `from_torch` and our pipeline, beside its peers. It needs a GPU.
 
     python benchmarks/model.py [TOKENS] [LAYERS]
 

@@ -1,4 +1,4 @@
-"""A `PrimFunc` that only names a problem, for work that has no form in plain TensorIR. Our pipelines give it kernels."""
+"""A `PrimFunc` that only names a problem, for work that has no form in plain TensorIR."""
 
 import dataclasses
 import json
@@ -42,6 +42,6 @@ def recognize(func: Any) -> Problem | None:
     stored = json.loads(str(text))
     if named := stored["fields"].get("epilogue"):
         inputs = {name: Input(*each) for name, each in named.pop("inputs").items()}
-        dtypes = {name: inputs[name].dtype for name in ("bias", "residual") if name in inputs}
+        dtypes: dict[str, Any] = {name: inputs[name].dtype for name in ("bias", "residual") if name in inputs}
         stored["fields"]["epilogue"] = Epilogue.named(**named, **dtypes).with_inputs(inputs)
     return next(each for each in families() if each.__name__ == stored["family"])(**stored["fields"])

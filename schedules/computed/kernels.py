@@ -81,7 +81,7 @@ class HopperEvaluating(HopperTemplate):
                 yield self.config_type(**tile, stages=stages, consumers=consumers, band=2048 // tile_m)
 
     def evaluators(self, problem: Gemm, config: HopperConfig) -> tuple[tuple[int, int], int, int, int]:
-        """The rows of A and of B that a CTA loads, the K of a stage, and the threads that evaluate and their registers."""
+        """A CTA's rows of A and of B, the K of a stage, and the threads that evaluate and their registers."""
         depth = config.tile_k or default_depth(problem)
         return (config.tile_m, config.tile_n), depth, 32 * WARPS, _SHARES[min(2, config.consumers)][-1]
 

@@ -88,7 +88,7 @@ class ComputedGemm(Problem):
                     replace(gemm, **{f"{name}_layout": batch + axes}) for axes in (f"{matrix.axis}k", f"k{matrix.axis}")
                 )
                 loads = {each: _chunk(prologue, self.sources, each, getattr(each, name)).fetches for each in options}
-                gemm = min(loads, key=lambda each: sum("k" in fetch.axes for fetch in loads[each]))  # noqa: B023
+                gemm = min(loads, key=lambda each: sum("k" in fetch.axes for fetch in loads[each]))
         return replace(self, gemm=gemm)
 
     def key(self) -> dict[str, Any]:

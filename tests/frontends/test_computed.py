@@ -148,7 +148,8 @@ def test_a_gather_is_clamped_at_any_count_of_rows():
 def test_the_problem_pickles_and_has_the_same_reference():
     sizes = 5, 16, 64
     problem, given = match_computed(te.create_prim_func(zero_points(*sizes))).problem, arguments(zero_points, sizes)
-    assert (copy := pickle.loads(pickle.dumps(problem))) == problem
+    copy = pickle.loads(pickle.dumps(problem))
+    assert copy == problem
     named = {
         "source0": given[1].ravel(),
         "source1": given[2].ravel(),

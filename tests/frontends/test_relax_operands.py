@@ -90,9 +90,9 @@ def test_a_gain_is_fused_where_that_saves_a_launch():
 
 def test_an_expansion_that_stays_is_reported_with_its_bytes():
     def in_float32(builder, x, words):
-        decode = lambda w: te.compute(
-            (64, 128), lambda i, k: (w[i, k // 8] % tirx.const(7, "uint32")).astype("float32")
-        )  # noqa: E731
+        def decode(w):
+            return te.compute((64, 128), lambda i, k: (w[i, k // 8] % tirx.const(7, "uint32")).astype("float32"))
+
         return R.matmul(x, R.permute_dims(builder.emit_te(decode, words)))
 
     with pytest.warns(tirx_cuda.FallbackWarning, match="expands 32768 bytes for it at each call"):

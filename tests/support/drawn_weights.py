@@ -1,4 +1,4 @@
-"""A problem with quantized or sparse weights and a config for it, drawn from a seed, and compared with NumPy on the simulator."""
+"""Quantized or sparse problems and their configs, drawn from a seed, and compared with NumPy on the simulator."""
 
 import random
 

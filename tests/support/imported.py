@@ -92,8 +92,9 @@ class Operators(torch.nn.Module):
     """Ours, and those of PyTorch whose types TVM's importer gets wrong."""
 
     def __init__(self):
-        import tirx_cuda.torch as ours
         from support import checkpoints
+
+        import tirx_cuda.torch as ours
 
         super().__init__()
         tensors = {name: torch.from_numpy(each) for name, each in checkpoints.layer("gptq4_act_order").items()}

@@ -38,16 +38,17 @@ def conv(
     out_dtype: Any = None,
     simulate: Any = None,
 ) -> Any:
-    """`activation(convolution + bias) + residual`, of `x` [batch, *axes, channels] and `weight` [filters, *taps, channels].
+    """`activation(convolution + bias) + residual`.
 
-    There are 1 to 3 axes. `out` and `simulate` are as in `matmul`. docs/conv.md has the rest.
+    `x` is [batch, *axes, channels] and `weight` is [filters, *taps, channels], with 1 to 3 axes.
+    `out` and `simulate` are as in `matmul`. docs/conv.md has the rest.
     """
     named = {"x": x, "weight": weight, "bias": bias, "residual": residual, "out": out}
     given = tuple(
         (name, fields_of(name, each)) for name, each in named.items() if each is not None or name in ("x", "weight")
     )
     simulated = None if simulate is None else targets.chip_of(targets.resolve(simulate))
-    options = _Options(*map(_hashable, (stride, padding, dilation, activation)), dtype_name(out_dtype))
+    options = _Options._make([*map(_hashable, (stride, padding, dilation, activation)), dtype_name(out_dtype)])
     problem, kernel = _prepare(given, options, simulated, planning.generation())
     if out is None:
         out = named["out"] = empty_like(x, problem.operands[-1].shape(problem.extents), problem.out_dtype)
@@ -99,10 +100,10 @@ def _pose(tensors: dict[str, Description], options: _Options) -> Conv:
             len(x) > 2 and x[1:2] == weight[1:2]
         )
         raise InvalidArgumentError(
-            f"x is {x} and weight is {weight}, but they must be [batch, *axes, channels] and [filters, *taps, channels], "
-            f"with 1 to 3 axes.{hint}"
+            f"x is {x} and weight is {weight}, but they must be [batch, *axes, channels] and "
+            f"[filters, *taps, channels], with 1 to 3 axes.{hint}"
         )
-    inputs = {name: dtype_of(tensors[name]) for name in ("bias", "residual") if name in tensors}
+    inputs: dict[str, Any] = {name: dtype_of(tensors[name]) for name in ("bias", "residual") if name in tensors}
     problem = Conv(
         batch=x[0],
         size=x[1:-1],
@@ -120,7 +121,7 @@ def _pose(tensors: dict[str, Description], options: _Options) -> Conv:
         tensor, shape = tensors[operand.name], operand.shape(problem.extents)
         if (tensor.shape, dtype_of(tensor)) != (shape, operand.dtype):
             raise InvalidArgumentError(
-                f"{operand.name} is {tensor.shape} of {dtype_of(tensor)}, but here it must be {shape} of {operand.dtype}."
+                f"{operand.name} is {tensor.shape} of {dtype_of(tensor)}, but must be {shape} of {operand.dtype}."
             )
         steps = zip(shape, tensor.strides, compact(shape, operand.dtype, None).strides, strict=True)
         if 0 not in shape and (tensor.misalignment or any(size > 1 and own != wanted for size, own, wanted in steps)):

@@ -50,7 +50,7 @@ class Operands:
                 chains = list(ancestors(nodes, frozenset(), tensors, barred, MAX_DEPTH, cheap=False))
                 expanding = sorted((each for each in chains if self._expands(tensors, each)), key=self._input_bytes)
                 wider = (group | each for each in expanding if self._with(group | each, found.problem))
-                group = next(wider, None) or self._if_faster(group, chains, found.problem, names[0])
+                group = next(wider, frozenset()) or self._if_faster(group, chains, found.problem, names[0])
         return group
 
     def copies(self, nodes: Mapping[Any, Node], group: Group, fused: Group) -> Iterator[Copy]:

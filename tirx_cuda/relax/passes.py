@@ -290,7 +290,7 @@ def report(
     fast_accumulate: bool = False,
     sizes: Mapping[str, int] | None = None,
 ) -> Report:
-    """What `pipeline` does with each product of a module, at those values of its symbolic `sizes`. It compiles nothing."""
+    """What `pipeline` does with each product of a module, at those symbolic `sizes`. It compiles nothing."""
     chosen = _resolve(target)
     dispatch = DispatchMatmuls(chosen, tf32=tf32, fast_accumulate=fast_accumulate, sizes=sizes)
     with chosen:

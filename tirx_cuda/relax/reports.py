@@ -1,4 +1,4 @@
-"""What became of each matmul, convolution and attention of a module, and of each call that another family recognises."""
+"""What became of each matmul, convolution and attention of a module, and of the calls of other families."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -27,7 +27,8 @@ _ACTIVATIONS: dict[str | None, tuple[Any, Any]] = {
 
 def refuse(_context: Any, _grad: Any) -> None:
     raise InvalidArgumentError(
-        "Quantized operators have no gradient, and grouped ones only a backward one. Call them under torch.no_grad(), or detach their inputs."
+        "Quantized operators have no gradient, and grouped ones only a backward one. "
+        "Call them under torch.no_grad(), or detach their inputs."
     )
 
 

@@ -1,7 +1,6 @@
 """A layer of experts as a PyTorch operator, and Hugging Face's expert modules on it."""
 
 import copy
-import functools
 import sys
 import warnings
 from collections.abc import Callable
@@ -45,8 +44,11 @@ def experts(
     if not _needs_gradient(weights, *tensors):
         return torch.ops.tirx_cuda.experts(x, choices, weights, *tensors[1:], activation)
     first = {"b": up, "bias": up_bias} if gate is None else {"b": gate, "bias": gate_bias, "b2": up, "bias2": up_bias}
-    layer = functools.partial(grouped_matmul, **first, activation=activation)
-    return _in_steps(x, choices, weights, lambda rows, sizes: layer(rows, group_sizes=sizes), down, down_bias)
+
+    def layer(rows: Tensor, sizes: Tensor) -> Tensor:
+        return grouped_matmul(rows, group_sizes=sizes, activation=activation, **first)
+
+    return _in_steps(x, choices, weights, layer, down, down_bias)
 
 
 def _needs_gradient(*tensors: Tensor | None) -> bool:
@@ -79,7 +81,7 @@ def swap_experts(model: torch.nn.Module) -> list[str]:
 
 
 def _is_experts(module: torch.nn.Module) -> bool:
-    down = getattr(module, "down_proj", None)
+    down: Any = getattr(module, "down_proj", None)
     is_dense = type(down) is torch.nn.Parameter and down.ndim == 3 and down.is_floating_point() and down.itemsize > 1
     is_registered = _INTERFACE in sys.modules and all(hasattr(module, each) for each in ("config", "is_concatenated"))
     return is_dense and is_registered and not getattr(module, "has_post_expert_norm", False)

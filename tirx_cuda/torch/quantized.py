@@ -35,7 +35,7 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
         for name in TENSORS:  # as integers, which `model.half()` leaves alone
             tensor = None if (given := getattr(weights, name)) is None else torch.as_tensor(given)
             self.register_buffer(
-                name, tensor.view(torch.int32) if name == "row_scales" and given is not None else tensor
+                name, tensor.view(torch.int32) if name == "row_scales" and tensor is not None else tensor
             )
         self.register_parameter("bias", None if bias is None else torch.nn.Parameter(bias, requires_grad=False))
 

@@ -13,7 +13,6 @@ from ....nvgpu import Cta
 from ....nvgpu.cta import registers_at_launch
 from ....nvgpu.statements import Expr, ceil_div, nvvm, serial, when
 from ...core.arguments import Arguments
-from ...core.operand_format import OperandFormat
 from ...core.template import OutOfScope
 from ...formats.packed import PackedFormat
 from ..cost import Effort, Model, model_of, sizes_of
@@ -54,7 +53,7 @@ class SplitRasterization(Rasterization):
 class PackedTemplate(GemmTemplate[PackedConfigT]):
     """A subclass writes the kernel. Where K is reordered, this one launches the copy of A before it."""
 
-    format_type: type[OperandFormat] = PackedFormat
+    format_type: type = PackedFormat
     always_reduces = False  # through partial sums, even in one CTA
     depths: tuple[int, ...] = (64, 128, 256)  # the values of `tile_k`
 

@@ -72,7 +72,7 @@ def _is_contiguous(view: View, axes: str, extents: dict[str, Expr]) -> bool:
 
 def _without_padding(value: Expr) -> tuple[Expr, list[Expr]]:
     """The value inside the image, and all that holds there."""
-    conditions = []
+    conditions: list[Expr] = []
     while name_of(value) in ("if_then_else", "Select"):
         condition, inside, outside = operands_of(value)
         if not (isinstance(outside, tirx.FloatImm) and outside.value == 0):

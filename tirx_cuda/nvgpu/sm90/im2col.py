@@ -98,7 +98,7 @@ class Im2colMap(Piece):
     def load(
         self, tile: Tile, output: Expr, tap: Expr, channel: Expr, barrier: Expr, multicast: Expr = None, **options: Any
     ) -> None:
-        """One thread starts the copy, from that output pixel of all images on. The pixel and the tap are flat indices."""
+        """One thread starts the copy, from that output pixel of all images on. `output` and `tap` are flat indices."""
         output, tap, coordinates, offsets = cast(output, "uint32"), cast(tap, "uint32"), [channel], []
         for walk in self._walks:
             coordinates.append(cast(output % walk.outputs, "int32") * walk.stride - walk.padding[0])

@@ -12,7 +12,7 @@ class SparseAccumulator(Accumulator):
     def multiply_sparse(
         self, kept: Tile, dtype: str, metadata: Sequence[Sequence[Expr]], b: Tile, *, accumulate: Expr = True
     ) -> None:
-        """As `multiply`. `kept` has the bytes of A's values of `dtype`, and `metadata` a word for each block and step."""
+        """As `multiply`. `kept` has the bytes of A's values, and `metadata` a word for each block and step."""
         sums, depth, steps = self._fragment, 2 * STEP_BYTES // size_of(dtype), len(metadata[0])
         held = registers(sums.blocks * steps, "uint32", "metadata")
         for at, word in enumerate(word for block in metadata for word in block):

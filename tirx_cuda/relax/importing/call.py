@@ -135,7 +135,7 @@ class Call:
         return self.call_te(name, inputs, result, tensors)
 
     def call_te(self, name: str, inputs: Sequence[Any], result: Any, tensors: Sequence[Any]) -> Any:
-        """`result` is made from placeholders that have the graph's own symbolic sizes. The callee gets copies of those."""
+        """`result` is made from placeholders with the graph's symbolic sizes. The callee gets copies of those."""
         shapes = [size for each in (*inputs, result) for size in each.shape]
         bodies = find(tvm.tirx.BufferStore, te.create_prim_func([*inputs, result]).body)
         used = set(find(tvm.ir.Var, [shapes, bodies])) - set(shapes)

@@ -56,7 +56,7 @@ def _posed(call: Call, tensors: dict[str, Any], options: Options) -> Any:
         is_turned = name in _STORED_TRANSPOSED and tensor.ty.ndim > 1
         tensors[name] = stored = call.transpose(tensor) if is_turned else tensor
         own = compact(tuple(map(sizes.of, stored.ty.shape.values)), str(stored.ty.dtype), None)
-        swapped = {
+        swapped: dict[str, Any] = {
             field: (*each[:-2], each[-1], each[-2])
             for field, each in (("shape", own.shape), ("strides", own.strides))
             if is_turned
@@ -76,7 +76,7 @@ def _posed(call: Call, tensors: dict[str, Any], options: Options) -> Any:
 def _scaled(call: Call) -> Any:
     tensors = {name: call[name] for name, each in call.arguments.items() if hasattr(each, "meta")}
     plain = {name: call.arguments.get(name, False) for name in Options._fields[:-1]}
-    return _posed(call, tensors, Options(**plain | {"out_dtype": call.dtype}))
+    return _posed(call, tensors, Options(**plain)._replace(out_dtype=call.dtype))
 
 
 def _grouped_mm(call: Call) -> Any:
@@ -127,10 +127,18 @@ def _experts(call: Call) -> Any:
     tensors = {name: call[name] for name, each in call.arguments.items() if hasattr(each, "meta")}
     (rows, count), (experts, intermediate, hidden) = _rows_of(call["x"]), map(int, call["down"].ty.shape.values)
     problem = Experts(
-        tokens=count, hidden=hidden, intermediate=intermediate, experts=experts, top_k=int(call["choices"].ty.shape.values[-1]),
-        dtype=call.dtype, choices_dtype=dtype_name(call["choices"].ty.dtype), weights_dtype=dtype_name(call["weights"].ty.dtype),
-        activation=call["activation"], gated="gate" in tensors, bias="up_bias" in tensors,
-    )  # fmt: skip
+        tokens=count,
+        hidden=hidden,
+        intermediate=intermediate,
+        experts=experts,
+        top_k=int(call["choices"].ty.shape.values[-1]),
+        dtype=call.dtype,
+        choices_dtype=dtype_name(call["choices"].ty.dtype),
+        weights_dtype=dtype_name(call["weights"].ty.dtype),
+        activation=call["activation"],
+        gated="gate" in tensors,
+        bias="up_bias" in tensors,
+    )
     matrices = {name: call.transpose(tensors[name]) for name in (*problem.first_layers, "down")}
     return _declared(call, problem, tensors | matrices, rows)
 

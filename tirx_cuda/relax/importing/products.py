@@ -1,4 +1,4 @@
-"""Converters for PyTorch's products. Their sums are float32, their operands keep their types, and no weight is copied."""
+"""Converters for PyTorch's products. Sums are float32, operands keep their types, and no weight is copied."""
 
 import contextlib
 from typing import Any

@@ -63,7 +63,7 @@ def _histc(call: Call) -> Any:
 
 
 def _ordered(call: Call, count: Any, is_descending: bool) -> Any:
-    """The values and the places of the first `count`. Each element counts those before it, so equal ones keep their order."""
+    """The first `count` values, and their places. Each counts those before it, so equal ones keep their order."""
     x, shape = call["self"], call.graph.shape_of(call.arguments["self"])
     axis = call["dim"] % len(shape)
 
