@@ -110,7 +110,8 @@ class Packed(KeyLayout):
 
 
 class Paged(Padded):
-    axes, operands = "ps", (KEY_LENGTHS, PAGE_TABLE)
+    axes = "ps"
+    operands: tuple[Operand, ...] = (KEY_LENGTHS, PAGE_TABLE)
 
     def capacity(self, extents: Mapping[str, Expr]) -> Expr:
         return extents["t"] * extents["s"]

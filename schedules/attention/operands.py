@@ -158,6 +158,7 @@ class AttentionOperands(Problem):
             *[QUERY_STARTS] * is_packed,
             *keys.operands,
             *self.score_operands,
+            *self.numbers,
             Operand("out", self.dtype, f"{batch}mhv", 16, is_output=True),
             *[Operand("lse", "float32", batch + self.lse_axes, is_output=True)] * self.lse,
         )
@@ -206,6 +207,14 @@ class AttentionOperands(Problem):
     @property
     def lse_axes(self) -> str:
         return "hm"
+
+    @property
+    def numbers(self) -> tuple[Operand, ...]:
+        """What it passes by value."""
+        return ()
+
+    def check_call(self, arguments: Arguments[Any]) -> None:
+        """Host code that refuses numbers which the kernel was not built for."""
 
     def scale_of(self, arguments: Arguments[Any]) -> Expr:
         return self.fixed_scale

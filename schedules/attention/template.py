@@ -69,6 +69,7 @@ class AttentionTemplate(Template[Attention, ConfigT]):
         if {"b", "e"} <= extents.keys():
             message = "The starts must have one element more than there are sequences."
             arguments.require(extents["e"] == extents["b"] + 1, message)
+        problem.check_call(arguments)
         with when(problem.sequences(extents) > 0):
             self.emit_kernel(arguments, config, chip)
 

@@ -30,6 +30,6 @@ def account(decision: Decision, call: Any, ops: list[str], sizes: Sizes) -> dict
         launches = math.prod(sizes.of(loop.extent, in_caller) for loop in found.host_loops)
         seconds = launches * estimate(problem, config_for(decision.plan.ranges, problem.dispatch_extent), chip)
         fields["seconds"] = seconds if seconds < math.inf else None
-        if recognize(func):
+        if recognize(func) or kind == "attention":
             fields["multiply_adds"] = int(problem.work(chip, problem.placeholders()).flops) // 2
     return fields

@@ -14,6 +14,7 @@ from ...schedules.core.problem import Problem
 from ...schedules.core.registry import estimate, legal_configs, remembered, slow_path_of
 from ...schedules.declared import recognize
 from ...schedules.elementwise.expressions import dtype_of
+from .attention import has_softmax, match_attention
 from .computed import as_computed, read_computed
 from .convolution import as_convolution
 from .indices import NoMatch
@@ -25,6 +26,8 @@ def match_any_family(func: Any, chip: Chip) -> Match[Any]:
     """An author's family comes before the matchers of matmuls. Raises `NoMatch`, with the reason."""
     if (problem := recognize(func)) is not None:
         return _bind(func, problem)
+    if has_softmax(func):
+        return match_attention(func)
     try:
         found = match(func)
     except NoMatch:

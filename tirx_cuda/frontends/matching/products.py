@@ -98,6 +98,13 @@ def read_product(space: Space, total: Expr) -> Product:
     )
 
 
+def without_promotions(value: Expr) -> Expr:
+    """Inside its conversions between 16- and 32-bit floats."""
+    while isinstance(value, tirx.Cast) and dtype_of(value) in PROMOTED and dtype_of(value.value) in PROMOTED:
+        value = value.value
+    return value
+
+
 def is_promotion(source: str, target: str) -> bool:
     """Whether leaving the cast out changes no more than the rounding."""
     if source in _WHOLE_BYTES and target in _WHOLE_BYTES:

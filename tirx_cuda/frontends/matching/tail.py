@@ -24,7 +24,7 @@ from ...schedules.elementwise.expressions import (
 from ...schedules.elementwise.precision import HALVES, is_about_bits, relaxed
 from .dataflow import as_sum
 from .indices import Atom, NoMatch, Space
-from .products import PROMOTED, Product, read_product
+from .products import PROMOTED, Product, read_product, without_promotions
 
 
 class Tail:
@@ -84,9 +84,7 @@ class Tail:
         self, inputs: Mapping[str, Input], numbers: list[Any], position: Callable[..., Expr], sum_dtype: str
     ) -> Epilogue | None:
         """`inputs` describes the loads and then the `numbers`. `position` gives an axis from the problem's indices."""
-        value, sums = self._value, [var for var, _ in self._sums.values()]
-        while isinstance(value, tirx.Cast) and dtype_of(value) in PROMOTED and dtype_of(value.value) in PROMOTED:
-            value = value.value
+        value, sums = without_promotions(self._value), [var for var, _ in self._sums.values()]
         if dtype_of(value) == "bool":
             value = cast(value, "uint8")
         elif isinstance(value, tirx.Cast) and dtype_of(value) in NARROW_FLOATS:  # the store does that
@@ -94,7 +92,13 @@ class Tail:
         bare = value.value if isinstance(value, tirx.Cast) and dtype_of(value) in PROMOTED else value
         if bare.same_as(sums[0]) and (sum_dtype == "float32" or dtype_of(value) == "int32"):
             return None
-        loops = self.variables()[1]
+        function, indexed = self.function(numbers, position, value), bool(self.variables()[1])
+        return Epilogue(function, inputs, gated=len(sums) == 2, indexed=indexed, sum_dtype=sum_dtype)
+
+    def function(self, numbers: list[Any], position: Callable[..., Expr], value: Expr = None) -> Callable[..., Expr]:
+        """Of the sums, the loads, the `numbers` and the problem's indices. `value` stands in for the whole tail."""
+        value = without_promotions(self._value) if value is None else value
+        sums, loops = [var for var, _ in self._sums.values()], self.variables()[1]
         named = [*sums, *(var for var, _ in self._loads.values()), *numbers]
 
         def function(*arguments: Expr) -> Expr:
@@ -116,7 +120,7 @@ class Tail:
             )
             return substitute(widened, values)
 
-        return Epilogue(function, inputs, gated=len(sums) == 2, indexed=bool(loops), sum_dtype=sum_dtype)
+        return function
 
 
 def check_call(call: Any) -> None:

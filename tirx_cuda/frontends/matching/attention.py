@@ -1,0 +1,213 @@
+"""Matching a product, a softmax and a product, with the views around them, as an `Attention`."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import tvm
+from tvm import te, tirx
+
+from ...backend.calls import is_call_to
+from ...errors import InvalidArgumentError
+from ...nvgpu.statements import Expr, cast
+from ...schedules import Attention, Input, ScoreFunction
+from ...schedules.elementwise.expressions import dtype_of, nodes_of, variables_of
+from .attention_masks import without_band
+from .axes import Run, merge, strides_along
+from .dataflow import as_sum, find, read_function
+from .indices import ZERO, Atom, NoMatch, Poly, Space, brief
+from .match import Match
+from .placement import View
+from .products import PROMOTED, Factor, without_promotions
+from .tail import Tail
+
+_SOFTMAX = "tirx_cuda.softmax"
+_TMA_ELEMENTS = Poly.of(8)  # 16 bytes
+
+
+def softmax_stand_in(shape: list[Expr], dtype: str, axis: int) -> Any:
+    """A function that only marks the place of a softmax, so that it and its neighbours read as one expression."""
+    x = te.placeholder(shape, dtype)
+    marked = te.compute(shape, lambda *at: tirx.call_pure_extern(dtype, _SOFTMAX, x[at], at[axis], shape[axis]))
+    return te.create_prim_func([x, marked]).without_attr("global_symbol")
+
+
+def _is_softmax(value: Expr) -> bool:
+    return is_call_to(value, "tirx.call_pure_extern") and value.args[0].value == _SOFTMAX
+
+
+def has_softmax(func: Any) -> bool:
+    return any(map(_is_softmax, find(tvm.ir.Call, func.body)))
+
+
+def match_attention(func: Any) -> Match[Attention]:
+    """For a function with a `softmax_stand_in`. Raises `NoMatch`, with the reason."""
+    space, output = read_function(func)
+    total = as_sum(without_promotions(output.value))
+    if output.guards or not total or not isinstance(term := without_promotions(total[0]), tirx.Mul):
+        raise NoMatch("more than a conversion follows its second product")
+    softmax, values = sorted(map(without_promotions, (term.a, term.b)), key=_is_softmax, reverse=True)
+    if not _is_softmax(softmax) or not isinstance(values, tvm.ir.TensorLoad):
+        raise NoMatch("its second product is not that of the softmax and a stored tensor")
+    try:
+        return _Binder(space, output.buffer[output.indices], values, softmax, total[1]).bind()
+    except InvalidArgumentError as error:
+        raise NoMatch(re.sub("^The", "the", str(error)).removesuffix(".")) from None
+
+
+class _Binder:
+    def __init__(self, space: Space, out: Any, values: Any, softmax: Any, summed: list[Any]) -> None:
+        self._space, (_, self._score, key, count) = space, softmax.args
+        loads = [values, *(node for node in nodes_of(self._score) if isinstance(node, tvm.ir.TensorLoad))]
+        while space.split_one(map(space.offset_of, loads), space.offset_of(out).axes):
+            pass  # as where several heads share their keys
+        keys = merge(frozenset().union(*(space.poly(var).axes for var in summed)), [space.poly(key)])
+        if len(keys) > 1 or ((n := [*keys, Run()][0]).index, n.extent) != (space.poly(key), space.poly(count)):
+            raise NoMatch("its second product does not sum along the softmax's axis")
+        tail = Tail(space, self._score)
+        if len(tail.products) > 1 or (product := tail.products[0]).scales:
+            raise NoMatch("its scores are not made from one product of two tensors")
+        q, k = sorted(product.matrices, key=lambda each: bool(space.offset_of(each.load).axes & {*n.axes}))
+        _require_one_type(q, k, values, out)
+        self._loads, self._inputs = {"q": q.load, "k": k.load, "v": values, "out": out}, tail.loads
+        of_q, of_k, of_v, of_out = (space.offset_of(load) for load in self._loads.values())
+        depths = merge(product.axes, [of_q, of_k]), merge(of_out.axes - of_q.axes - of_k.axes, [of_v, of_out])
+        if [len(each) for each in depths] != [1, 1]:
+            raise NoMatch("the depth of its heads is not one axis")
+        self._fixed = {"n": n, "d": depths[0][0], "v": depths[1][0]}
+        self._outer, self._of_keys = of_out.axes - {*depths[1][0].axes}, of_k.axes | of_v.axes
+
+    def bind(self) -> Match[Attention]:
+        """Of the readings of its axes, the first that needs no function of the indices."""
+        found, failures = [], []
+        for runs in self._readings():
+            try:
+                found.append(self._bind(runs))
+            except NoMatch as failure:
+                failures.append(failure)
+                continue
+            if not ((score := found[-1].problem.score) and score.indexed):
+                return found[-1]
+        if not found:
+            raise [*failures, NoMatch("its axes do not merge into a batch, heads and queries")][0]
+        return found[0]
+
+    def _readings(self) -> Iterator[dict[str, Run]]:
+        """Keys vary with the batch and the head `g`, and not with the query and the member of a group of heads."""
+        offsets = [self._space.offset_of(load) for load in (*self._loads.values(), *self._inputs)]
+        unmerged = [run for axis in sorted(self._outer, key=lambda axis: axis.order) for run in merge([axis], [])]
+        for runs in (unmerged, merge(self._outer, offsets)):
+            shared = [run for run in runs if self._of_keys & {*run.axes}]
+            rows = [run for run in runs if run not in shared]
+            if len(shared) > 2 or len(rows) > 2:
+                continue
+            shared, rows = [Run(), Run(), *shared][-2:], [*sorted(rows, key=lambda run: -run.weight), Run(), Run()][:2]
+            for (b, g), (m, member) in itertools.product(*map(itertools.permutations, (shared, rows))):
+                h = Run(member.axes + g.axes, member.index + g.index * member.extent, member.extent * g.extent)
+                if h.extent.value is not None:
+                    yield {"b": b, "g": g, "h": h, "m": m, **self._fixed}
+
+    def _bind(self, runs: dict[str, Run]) -> Match[Attention]:
+        axes = {"q": "bmhd", "k": "bngd", "v": "bngv", "out": "bmhv"}
+        operands: dict[str, Any] = {name: self._rows(name, {axis: runs[axis] for axis in axes[name]}) for name in axes}
+        sizes: dict[str, Any] = {axis: run.extent.value for axis, run in runs.items()}
+        if None in (sizes["d"], sizes["v"]):
+            raise NoMatch("the depth of its heads is symbolic")
+        score, band = without_band(self._space, self._score, runs["m"], runs["n"])
+        problem = Attention(
+            batch=sizes["b"],
+            queries=sizes["m"],
+            keys=sizes["n"],
+            heads=sizes["h"],
+            kv_heads=sizes["g"],
+            depth=sizes["d"],
+            value_depth=sizes["v"],
+            dtype=dtype_of(self._loads["q"]),
+            causal=band.causal,
+            window=band.window,
+        )
+        problem = self._with_score(problem, Tail(self._space, score), runs, operands)
+        return Match(problem, {axis: run.extent.expr() for axis, run in runs.items()}, operands, ())
+
+    def _with_score(self, problem: Attention, tail: Tail, runs: dict[str, Run], operands: dict[str, Any]) -> Attention:
+        """It adds the inputs of the score's function to `operands`."""
+        (numbers, loops), inputs = tail.variables(), {}
+        for at, load in enumerate(tail.loads):
+            inputs[f"input{at}"], operands[f"input{at}"] = self._input(load, runs)
+        extents = {axis: run.extent.expr() for axis, run in runs.items()}
+        diagonal = problem.diagonal(extents["m"], extents["n"])
+        sizes = [var for loop in loops for var in self._space.poly(loop).sizes]
+        sizes += variables_of(cast(diagonal, "int64")) * bool(loops)
+        numbers = list(dict.fromkeys([*numbers, *sizes]))
+        for at, var in enumerate(numbers):
+            inputs[f"number{at}"], operands[f"number{at}"] = Input(dtype_of(var), None), var
+
+        def position(atom: Atom, indices: list[Expr], leaf: Any) -> Expr:
+            """The kernel gives a query's position among the keys."""
+            given = dict(zip("bhmn", (cast(index, "int64") for index in indices), strict=True))
+            given["m"] -= problem.diagonal(*(runs[axis].extent.expr("int64", leaf) for axis in "mn"))
+            for axis, index in given.items():
+                if atom in runs[axis].axes:
+                    own = index // runs[axis].index.stride(atom).expr("int64", leaf)
+                    return own if atom is runs[axis].axes[-1] else own % (atom.extent or ZERO).expr("int64", leaf)
+            raise NoMatch("its scores depend on the index along the depth")
+
+        function = tail.function(numbers, position)
+        if not (inputs or loops) and (scale := _factor(function)) is not None:
+            return replace(problem, scale=scale)
+        return replace(problem, scale=1.0, score=ScoreFunction(function, inputs, indexed=bool(loops)))
+
+    def _strides(self, load: Any, runs: dict[str, Run]) -> dict[str, Poly]:
+        strides = strides_along(self._space.offset_of(load), {axis: run.index for axis, run in runs.items()})
+        if strides is None:
+            raise NoMatch(f"{brief(load)} does not step evenly through the batch, the heads and the tokens")
+        return strides
+
+    def _view(self, load: Any, strides: dict[str, Poly]) -> View:
+        start = (self._space.offset_of(load).base + self._space.poly(load.source.elem_offset)) * load.ty.dtype.itemsize
+        return View(load.source, start.expr(), {axis: stride.expr() for axis, stride in strides.items()})
+
+    def _rows(self, name: str, runs: dict[str, Run]) -> View:
+        """One of the tensors that TMA moves."""
+        load, (*outer, inner) = self._loads[name], runs
+        strides = self._strides(load, runs)
+        if strides[inner] != 1:
+            raise NoMatch(f"the depth is not the last axis of {load.source.name}")
+        steps = [strides[axis] for axis in outer if runs[axis].extent != 1]
+        is_forward = all(step and min(step.terms.values()) > 0 for step in steps)
+        if not is_forward or any(each.divide(_TMA_ELEMENTS)[1] for each in (*steps, self._space.offset_of(load).base)):
+            raise NoMatch(f"the strides of {load.source.name} are not positive multiples of 16 bytes")
+        return self._view(load, strides)
+
+    def _input(self, load: Any, runs: dict[str, Run]) -> tuple[Input, View]:
+        if not self._space.offset_of(load, compact=True).is_within(self._space.size(load.source.shape)):
+            raise NoMatch(f"{brief(load)} may be out of bounds")
+        strides = {axis: each for axis, each in self._strides(load, {a: runs[a] for a in "bhmn"}).items() if each}
+        others = [self._space.offset_of(load).base, runs["n"].extent, *list(strides.values())[:-1]]
+        is_paired = strides.get("n") == 1 and not any(each.divide(Poly.of(2))[1] for each in others)
+        alignment = 2 * load.ty.dtype.itemsize if is_paired else 1
+        return Input(dtype_of(load), "".join(strides), alignment), self._view(load, strides)
+
+
+def _require_one_type(q: Factor, k: Factor, values: Any, out: Any) -> None:
+    dtypes = [q.dtype, k.dtype, dtype_of(values), dtype_of(out)]
+    if len({*dtypes, dtype_of(q.load), dtype_of(k.load)}) > 1:
+        raise NoMatch(f"its queries, keys, values and output are {', '.join(dtypes)}, but must have one type")
+
+
+def _factor(function: Any) -> float | None:
+    """The constant by which a function multiplies its argument, if that is all that it does."""
+    x = tirx.Var("x", "float32")
+
+    def of(value: Expr) -> float | None:
+        value = without_promotions(value)
+        if isinstance(value, tirx.Mul | tirx.Div) and dtype_of(value) in PROMOTED:
+            a, b = map(without_promotions, (value.a, value.b))
+            a, b = (b, a) if isinstance(value, tirx.Mul) and isinstance(a, tirx.FloatImm) else (a, b)
+            if isinstance(b, tirx.FloatImm) and b.value and (inner := of(a)) is not None:
+                return float(inner * b.value if isinstance(value, tirx.Mul) else inner / b.value)
+        return 1.0 if value.same_as(x) else None
+
+    return of(function(x))

@@ -1,0 +1,141 @@
+"""Finding each softmax between two products, and making one function of them and of the views around them."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import tvm
+import tvm_ffi
+from tvm import relax, te, tirx, topi
+
+from ...backend.chips import Chip
+from ...frontends.matching import NoMatch, resembles_matmul
+from ...frontends.matching.attention import match_attention, softmax_stand_in
+from ...frontends.matching.dataflow import find
+from ...planning import choice as planning
+from ...schedules import Attention
+from ...schedules.core.registry import legal_configs
+from ...schedules.elementwise.precision import HALVES
+from ..graph import ByStructure, Group, Node, inputs_of, is_elementwise, is_plain, splice
+
+_MOST_TRIES = 32
+
+
+class Found(NamedTuple):
+    """If no kernel takes the nodes, `reason` says why."""
+
+    softmax: Node
+    nodes: list[Node]  # in order, with a stand-in for the softmax
+    reason: str | None
+
+
+class AttentionFuser:
+    def __init__(self, chip: Chip) -> None:
+        self._chip, self._objection = chip, ByStructure(self._why_not)
+
+    def find(self, nodes: Mapping[Any, Node]) -> Iterator[Found]:
+        for softmax in nodes.values():
+            if (axis := _softmax_axis(softmax.func)) is not None and (core := _core(nodes, softmax)):
+                x = softmax.func.params[0]
+                stand_in = replace(softmax, func=softmax_stand_in(list(x.shape), str(x.dtype), axis))
+                yield Found(softmax, *self._widened(nodes, core - {softmax} | {stand_in}))
+
+    def _widened(self, nodes: Mapping[Any, Node], core: Group) -> tuple[list[Node], str | None]:
+        """With as many views as the kernel can read through. Some are needed, as K is transposed for its product."""
+        last = max(core, key=lambda node: node.position)
+        chains = [*(_views_before(nodes, tensor) for tensor in inputs_of(core)), _views_after(last)]
+        cuts = sorted(itertools.product(*(range(len(chain) + 1) for chain in chains)), key=sum)
+        reasons = []
+        for dropped in cuts[:_MOST_TRIES]:
+            kept = (chain[: len(chain) - count] for chain, count in zip(chains, dropped, strict=True))
+            group = sorted(core.union(*itertools.chain(*kept)), key=lambda node: node.position)
+            if (reason := self._objection(splice(group)[0])) is None:
+                return group, None
+            reasons.append(reason)
+        return sorted(core, key=lambda node: node.position), reasons[0]
+
+    def _why_not(self, func: Any) -> str | None:
+        try:
+            return why_no_kernel(match_attention(func).problem, self._chip)
+        except NoMatch as error:
+            return str(error)
+
+
+def why_no_kernel(problem: Attention, chip: Chip) -> str | None:
+    if problem.is_empty or any(legal_configs(problem, chip)):
+        return None
+    return "; ".join(planning.objections(problem, chip)) or f"it needs wgmma or tcgen05, and the target is {chip.arch}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _softmax_axis(func: Any) -> int | None:
+    """If it is just what TOPI makes of a softmax."""
+    if func is None or len(func.params) != 2 or not all(map(tirx.is_buffer_var, func.params)):
+        return None
+    if not any(block.name_hint.startswith("T_softmax") for block in find(tvm.s_tir.SBlock, func.body)):
+        return None
+    x = te.placeholder(list(func.params[0].shape), str(func.params[0].dtype))
+    for axis in reversed(range(len(x.shape))):
+        theirs = te.create_prim_func([x, topi.nn.softmax(x, axis)])
+        if tvm_ffi.structural_equal(*(tirx.PrimFunc(each.params, each.body) for each in (func, theirs))):
+            return axis
+    return None
+
+
+def _is_product(node: Node) -> bool:
+    return node.func is not None and is_plain(node.func) and resembles_matmul(node.func)
+
+
+def _core(nodes: Mapping[Any, Node], softmax: Node) -> Group:
+    """From the first product to the second, or nothing. Others may use the first, which then runs for them too."""
+    after = [softmax]
+    while not _is_product(after[-1]):
+        users = set(after[-1].users)
+        if len(users) != 1 or (user := users.pop()) is None or not (_is_product(user) or is_elementwise(user.func)):
+            return frozenset()
+        after.append(user)
+    shape = _size(softmax)
+
+    @functools.cache
+    def from_product(node: Node) -> Group:
+        """The nodes between a product and this one."""
+        if not isinstance(node.var.ty, relax.TensorType) or not tvm.sym.Analyzer().can_prove_equal(_size(node), shape):
+            return frozenset()
+        if _is_product(node):
+            return frozenset([node])
+        sources = (nodes[each] for each in node.inputs if each in nodes and is_elementwise(node.func))
+        paths = frozenset[Node]().union(*map(from_product, sources))
+        return paths | {node} if paths else paths
+
+    before = from_product(nodes[softmax.inputs[0]]) if softmax.inputs[0] in nodes else frozenset()
+    return before | {*after} if before else before
+
+
+def _size(node: Node) -> Any:
+    return functools.reduce(lambda count, size: count * size, node.var.ty.shape.values, tirx.const(1, "int64"))
+
+
+def _views_before(nodes: Mapping[Any, Node], tensor: Any) -> list[Group]:
+    """Each step back through what only moves, scales or widens one tensor, or is made from indices alone."""
+    chain = []
+    while tensor in nodes:
+        node = nodes[tensor]
+        call = nodes[node.inputs[0]] if node.func is None else node
+        if len(call.inputs) > 1 or not is_elementwise(call.func, cheap=True):
+            break
+        if any(each.ty.dtype != tensor.ty.dtype and str(each.ty.dtype) not in HALVES for each in call.inputs):
+            break
+        chain.append(frozenset([node, call]))
+        tensor = next(iter(call.inputs), None)
+    return chain
+
+
+def _views_after(node: Node) -> list[Group]:
+    chain = []
+    while len(node.users) == 1 and (user := node.users[0]) and len(user.inputs) == 1:
+        if not (isinstance(user.var.ty, relax.TensorType) and user.func and is_elementwise(user.func, cheap=True)):
+            break
+        chain.append(frozenset([node := user]))
+    return chain
