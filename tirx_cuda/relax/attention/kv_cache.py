@@ -33,9 +33,7 @@ class _Callee(NamedTuple):
 _PAGES = "k page_starts page_numbers last_lengths"
 _CALLEES = (
     _Callee(15, "q query_starts k v key_starts - - out lse causal rotary_mode - - scale", "packed"),
-    _Callee(
-        16, f"q query_starts {_PAGES} - - out lse causal rotary_mode - - scale", "paged"
-    ),
+    _Callee(16, f"q query_starts {_PAGES} - - out lse causal rotary_mode - - scale", "paged"),
     _Callee(17, f"q {_PAGES} - - out lse rotary_mode - - scale", "paged"),
 )
 _OTHERS = {18: "a sliding window", 19: "a sliding window", 20: "a tree", 21: "a tree", 22: "latent attention"}

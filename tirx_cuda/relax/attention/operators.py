@@ -83,7 +83,7 @@ def _attention(builder: Any, call: Any) -> Any:
     if options["scale"] is None:
         is_known = isinstance(depth, tirx.IntImm)
         options["scale"] = 1 / math.sqrt(int(depth)) if is_known else tirx.rsqrt(cast(depth, "float32"))
-    scores = emit("scores", _scores, emit("attention", _products, q, k), *biases, **options)
+    scores = emit("scores", _scores, emit("products", _products, q, k), *biases, **options)
     narrow = functools.partial(topi.cast, dtype=dtype)
     weights = emit("cast", narrow, emit("softmax", topi.nn.softmax, scores))
     return emit("cast", narrow, emit("mix", _mixed, weights, v))

@@ -77,10 +77,10 @@ def _softmax_axis(func: Any) -> int | None:
     if not any(block.name_hint.startswith("T_softmax") for block in find(tvm.s_tir.SBlock, func.body)):
         return None
     x = te.placeholder(list(func.params[0].shape), str(func.params[0].dtype))
-    for axis in reversed(range(len(x.shape))):
-        theirs = te.create_prim_func([x, topi.nn.softmax(x, axis)])
+    for axis in range(-len(x.shape), len(x.shape)):  # its blocks keep the axis as it was written
+        theirs = te.create_prim_func([x, topi.nn.softmax(x, axis)], "int64")
         if tvm_ffi.structural_equal(*(tirx.PrimFunc(each.params, each.body) for each in (func, theirs))):
-            return axis
+            return axis % len(x.shape)
     return None
 
 
