@@ -24,15 +24,16 @@ def declared_function(problem: Problem) -> Any:
     inputs = [te.placeholder(own, each.dtype, each.name) for own, each in zip(shapes, problem.operands, strict=False)]
     dtype = problem.operands[-1].dtype
     unbuilt = te.compute(shape, lambda *_: tvm.tirx.call_extern(dtype, "this_needs_the_tirx_cuda_pipeline"), name="out")
-    text = json.dumps({"family": type(problem).__name__, "fields": changed_fields(problem)}, default=_epilogue_fields)
+    text = json.dumps({"family": type(problem).__name__, "fields": changed_fields(problem)}, default=_fields_of)
     return te.create_prim_func([*inputs, unbuilt]).without_attr("global_symbol").with_attr(_ATTRIBUTE, text)
 
 
-def _epilogue_fields(epilogue: Epilogue) -> dict[str, Any]:
-    """Of one that `Epilogue.named` made."""
-    assert epilogue.recipe
-    inputs = {name: dataclasses.astuple(each) for name, each in epilogue.inputs.items()}
-    return {"activation": epilogue.recipe.activation, "gated": epilogue.gated, "inputs": inputs}
+def _fields_of(value: Input | Epilogue) -> Any:
+    """An epilogue is one that `Epilogue.named` made."""
+    if isinstance(value, Input):
+        return dataclasses.astuple(value)
+    assert value.recipe
+    return {"activation": value.recipe.activation, "gated": value.gated, "inputs": value.inputs}
 
 
 def recognize(func: Any) -> Problem | None:
@@ -44,4 +45,6 @@ def recognize(func: Any) -> Problem | None:
         inputs = {name: Input(*each) for name, each in named.pop("inputs").items()}
         dtypes: dict[str, Any] = {name: inputs[name].dtype for name in ("bias", "residual") if name in inputs}
         stored["fields"]["epilogue"] = Epilogue.named(**named, **dtypes).with_inputs(inputs)
+    if mask := stored["fields"].get("mask"):
+        stored["fields"]["mask"] = Input(*mask)
     return next(each for each in families() if each.__name__ == stored["family"])(**stored["fields"])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tvm
 from support import virtual_machine
+from support.virtual_machine import module
 from tvm import relax, te, tirx
 from tvm.relax import op as R
 
@@ -16,21 +17,6 @@ pytestmark = pytest.mark.filterwarnings("error::tirx_cuda.FallbackWarning")
 H100, RANDOM = "tirx_cuda/h100", np.random.default_rng(0)
 WORDS = RANDOM.integers(0, 1 << 32, (64, 16), "uint32")
 TABLE, BYTES = RANDOM.integers(-4, 5, 16).astype("float16"), RANDOM.integers(-9, 9, (64, 48), "int8")
-
-
-def module(**functions):
-    builder = relax.BlockBuilder()
-    for name, (body, *specs) in functions.items():
-        sizes = {size: tirx.Var(size, "int64") for shape, _ in specs for size in shape if isinstance(size, str)}
-        given = [
-            relax.Var(f"x{at}", relax.TensorType([sizes.get(each, each) for each in shape], dtype))
-            for at, (shape, dtype) in enumerate(specs)
-        ]
-        with builder.function(name, given):
-            with builder.dataflow():
-                out = builder.emit_output(body(builder, *given))
-            builder.emit_func_output(out)
-    return builder.get()
 
 
 def looked_up(builder, x, words, table):

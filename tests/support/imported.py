@@ -108,7 +108,10 @@ class Operators(torch.nn.Module):
         weights, choices = x[:, :2].float().softmax(-1).topk(1)
         scaled = self.ours.scaled_matmul((x * 8).to(torch.int8), self.bytes.t(), x[:, 0].float(), activation="relu")
         counted = torch.add(choices * 0.5, x[:, -1:], alpha=2) + (choices > 0.5) + x.shape[0]
-        return self.quantized(self.first(x)), self.ours.experts(x, choices, weights, *self.matrices), scaled, counted
+        heads, is_near = x.view(1, -1, 2, 16), x[:, :1] < x[:, 0] + 1
+        attended = self.ours.attention(heads, heads, heads, causal=True, mask=is_near)
+        mixed = self.ours.experts(x, choices, weights, *self.matrices)
+        return self.quantized(self.first(x)), mixed, scaled, counted, attended
 
 
 def check_operators():

@@ -6,6 +6,23 @@ import numpy as np
 import tvm
 from support import simulated_gpu
 from support.gemms import target
+from tvm import relax, tirx
+
+
+def module(**functions):
+    """Each is its body, and the shape and type of each parameter. A string is a symbolic size."""
+    builder = relax.BlockBuilder()
+    for name, (body, *specs) in functions.items():
+        sizes = {size: tirx.Var(size, "int64") for shape, _ in specs for size in shape if isinstance(size, str)}
+        given = [
+            relax.Var(f"x{at}", relax.TensorType([sizes.get(each, each) for each in shape], dtype))
+            for at, (shape, dtype) in enumerate(specs)
+        ]
+        with builder.function(name, given):
+            with builder.dataflow():
+                out = builder.emit_output(body(builder, *given))
+            builder.emit_func_output(out)
+    return builder.get()
 
 
 def run(executable, device, calls):

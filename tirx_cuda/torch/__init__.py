@@ -1,7 +1,8 @@
-"""The GEMMs as PyTorch operators. docs/pytorch.md describes them."""
+"""The kernels as PyTorch operators. docs/pytorch.md describes them."""
 
 import torch
 
+from .attending import attention
 from .functions import grouped_matmul, linear, matmul, scaled_matmul
 from .layers import Linear, swap_linear
 from .mixtures import experts
@@ -11,6 +12,7 @@ from .registration import simulate
 __all__ = [
     "Linear",
     "QuantizedLinear",
+    "attention",
     "experts",
     "grouped_matmul",
     "linear",

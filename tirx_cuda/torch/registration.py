@@ -48,6 +48,7 @@ def define(
     trace: Callable[..., Any],
     backward: Any = None,
     save: Any = None,
+    returns: str = "Tensor",
 ) -> None:
     """`run` and `trace` get the arguments by name. For CPU tensors, `run` also gets the target as `simulate`."""
     names = names_of(parameters)
@@ -55,7 +56,7 @@ def define(
     def by_name(function: Callable[..., Any], values: tuple[Any, ...], **more: Any) -> Any:
         return function(**dict(zip(names, values, strict=False)), **more)
 
-    library.define(f"{name}({parameters}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+    library.define(f"{name}({parameters}) -> {returns}", tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, lambda *values: by_name(run, values), "CUDA")
     library.impl(name, lambda *values: by_name(run, values, simulate=simulated_target()), "CPU")
     torch.library.register_fake(f"tirx_cuda::{name}", lambda *values: by_name(trace, values), lib=library)

@@ -96,6 +96,22 @@ def _of_quantized(given: dict[str, Any]) -> Iterator[Choice]:
     yield from ((Shard(axis), {"a": Shard(axis)}) for axis in range(given["a"].ndim - 1))
 
 
+def _of_attention(given: dict[str, Any]) -> Iterator[Choice]:
+    """By heads. Every shard must get whole groups of them, so the heads of K must divide evenly."""
+    q, k = given["q"], given["k"]
+    if k.shape[-2] % k.mesh.size() == 0:
+        heads = {name: Shard(given[name].ndim - 2) for name in "qkv"} | {"alibi_slopes": Shard(0)}
+        yield Shard(q.ndim - 2), heads | (_along(given, ("mask",), q.shape[-2], -3) or {})
+
+
+def _with_lse(*arguments: Any) -> list[Any]:
+    """The log-sum-exp has its heads one axis earlier."""
+    return [
+        ([out, Shard(out.dim - 1) if out.is_shard() else out], inputs)
+        for (out,), inputs in _strategies(torch.ops.tirx_cuda.attention.default, _of_attention, *arguments)
+    ]
+
+
 def _strategies(operator: Any, choices: Callable[[dict[str, Any]], Iterator[Choice]], *arguments: Any) -> list[Any]:
     given = dict(zip((each.name for each in operator._schema.arguments), arguments, strict=False))
     return [
@@ -110,7 +126,9 @@ _RULES = {
     "grouped_gradient": _of_gradient,
     "experts": _of_experts,
     "quantized_linear": _of_quantized,
+    "attention": _of_attention,
 }
+register_sharding(torch.ops.tirx_cuda.attention_with_lse.default)(_with_lse)
 register_sharding(torch.ops.tirx_cuda.matmul.default)(_of_matmul)
 for _name, _choices in _RULES.items():
     _operator = getattr(torch.ops.tirx_cuda, _name).default

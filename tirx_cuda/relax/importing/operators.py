@@ -8,6 +8,7 @@ import tvm
 from tvm import tirx
 
 from ...errors import InvalidArgumentError
+from ...frontends import attention_calls
 from ...frontends.calls import Options, pose
 from ...frontends.checkpoints.packed_weights import Packing
 from ...frontends.views import compact
@@ -18,6 +19,7 @@ from ...schedules.core.problem import Problem
 from ...schedules.declared import declared_function
 from ...schedules.experts import Experts
 from ...schedules.gemm.epilogue import ACTIVATIONS
+from ...torch.attending import causal_of
 from ..sizes import Sizes
 from .call import Call
 from .products import plus, product
@@ -34,9 +36,9 @@ def _matmul(call: Call) -> Any:
     return plus(call, sums, call["residual"])
 
 
-def _declared(call: Call, problem: Problem, tensors: dict[str, Any], rows: Any) -> Any:
+def _declared(call: Call, problem: Problem, tensors: dict[str, Any], sizes: dict[str, Any]) -> Any:
     """The problem's own kernels, on tensors that have its operands' elements in order."""
-    extents = problem.extents | {"m": rows}
+    extents = problem.extents | sizes
     inputs = [call.reshape(tensors[each.name], each.shape(extents)) for each in problem.operands[:-1]]
     out, name = problem.operands[-1], call.node.target.__name__.partition(".")[0].strip("_")
     result = call.call_function(name, declared_function(problem), inputs, out.shape(extents), out.dtype)
@@ -70,7 +72,7 @@ def _posed(call: Call, tensors: dict[str, Any], options: Options) -> Any:
     rows, count = _rows_of(tensors["a"])
     if problem.grouping == "masked":
         rows, count = (rows := tensors["a"].ty.shape.values[1]), int(rows) if isinstance(rows, tirx.IntImm) else None
-    return _declared(call, replace(problem, m=count, strided=False), tensors, rows)
+    return _declared(call, replace(problem, m=count, strided=False), tensors, {"m": rows})
 
 
 def _scaled(call: Call) -> Any:
@@ -120,7 +122,7 @@ def _quantized_linear(call: Call) -> Any:
         "b_row_scale": row_scales,
     }
     tensors |= {"b_metadata": call["metadata"]} | {name: call[name] for name in ("a", "bias", "k_order")}
-    return _declared(call, problem, tensors, rows)
+    return _declared(call, problem, tensors, {"m": rows})
 
 
 def _experts(call: Call) -> Any:
@@ -140,7 +142,30 @@ def _experts(call: Call) -> Any:
         bias="up_bias" in tensors,
     )
     matrices = {name: call.transpose(tensors[name]) for name in (*problem.first_layers, "down")}
-    return _declared(call, problem, tensors | matrices, rows)
+    return _declared(call, problem, tensors | matrices, {"m": rows})
+
+
+def _attention(call: Call) -> Any:
+    given, sizes = call.arguments, Sizes()
+    if unknown := [name for name in ("soft_cap", "alibi_slopes") if given[name] is not None]:
+        raise InvalidArgumentError(f"from_torch takes attention without {unknown[0]}. Write that one out in PyTorch.")
+    tensors = {name: call[name] for name, each in given.items() if hasattr(each, "meta")}
+    described = {
+        name: compact(tuple(map(sizes.of, each.ty.shape.values)), str(each.ty.dtype), None)
+        for name, each in tensors.items()
+    }
+    options = attention_calls.Options(causal_of(given["causal"]), given["window"], given["scale"], None, False)
+    problem = attention_calls.pose(described, options)[0]
+    extents = {
+        axis: size
+        for each in problem.operands[:-1]
+        if each.name != "mask"
+        for axis, size in zip(each.axes, tensors[each.name].ty.shape.values, strict=True)
+    }
+    symbolic = {axis: size for axis, size in extents.items() if not isinstance(size, tirx.IntImm)}
+    mask = problem.mask and replace(problem.mask, alignment=1)  # its rows may have any length
+    problem = replace(problem, strided=False, mask=mask).with_extents(**dict.fromkeys(symbolic))
+    return _declared(call, problem, tensors, symbolic)
 
 
 CONVERTERS = {"_grouped_mm.default": _grouped_mm}
@@ -150,4 +175,5 @@ OWN_CONVERTERS = {
     "grouped_matmul.default": _scaled,
     "quantized_linear.default": _quantized_linear,
     "experts.default": _experts,
+    "attention.default": _attention,
 }
