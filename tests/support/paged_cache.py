@@ -48,4 +48,5 @@ def check():
             _, k, v = np.split(history[at], [HEADS, HEADS + KV_HEADS], axis=1)
             assert_close(actual, one_sequence(new[:, :HEADS], k, v, causal=True)[0])
     driver.close()
-    assert sum(each.name.startswith("attention") for each in driver.launches) >= 4, driver.launches
+    ours = [each.name for each in driver.launches if each.dependent]  # TVM's own kernels have no PDL
+    assert len(ours) >= 4, ours

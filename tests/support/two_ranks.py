@@ -51,6 +51,12 @@ def assert_other_operators_shard(mesh):
     assert out.placements == (Shard(0),) and torch.equal(
         out.full_tensor().double(), x.double() @ b.double().T * scale[:, None]
     )
+    q, k = integers(1, 5, 4, 16), integers(1, 5, 2, 16)
+    out, lse = ours.attention(placed(q, 2), placed(k, 2), placed(k, 2), return_lse=True)
+    scores = torch.einsum("bmhd,bnhd->bhmn", q.double(), keys := k.double().repeat_interleave(2, 2)) / 4
+    assert (out.placements, lse.placements) == ((Shard(2),), (Shard(1),))
+    assert torch.allclose(out.full_tensor().double(), torch.einsum("bhmn,bnhd->bmhd", scores.softmax(-1), keys), atol=2e-3)
+    assert torch.allclose(lse.full_tensor().double(), scores.logsumexp(-1), atol=1e-3)
 
 
 if __name__ == "__main__":
