@@ -1,4 +1,4 @@
-"""A TensorIR matmul, scheduled by hand onto wgmma or mma.sync with `sch.tensorize`."""
+"""A TensorIR matmul, scheduled by hand onto wgmma, tcgen05 or mma.sync with `sch.tensorize`."""
 
 import numpy as np
 import tvm
@@ -15,11 +15,13 @@ def linear(m, n, k, dtype):
     return te.create_prim_func([a, b, c])
 
 
-def schedule(func, intrinsics, threads, tile_n, tile_k, groups=2):
-    """A CTA has `groups` warpgroups or warps of `threads` threads. Each takes `threads / 2` rows of the CTA's tile."""
+def schedule(func, intrinsics, threads, tile_n, tile_k, groups=2, rows=None, stages=1):
+    """A CTA has `groups` warpgroups or warps of `threads` threads. Each takes `rows` of the CTA's tile."""
+    vector = 16 // tvm.DataType(str(func.params[0].dtype)).itemsize
+    layout = tensor_intrin.shared_layout if vector == 8 else tensor_intrin.float8_shared_layout
     sch = tvm.s_tir.Schedule(func)
     i, j, k = sch.get_loops("C")
-    cta_i, group, i = sch.split(i, [None, groups, threads // 2])
+    cta_i, group, i = sch.split(i, [None, groups, rows or threads // 2])
     cta_j, j = sch.split(j, [None, tile_n])
     step, k = sch.split(k, [None, tile_k])
     sch.reorder(cta_i, cta_j, group, step, i, j, k)
@@ -30,11 +32,11 @@ def schedule(func, intrinsics, threads, tile_n, tile_k, groups=2):
     for operand in (0, 1):
         copy = sch.cache_read("C", operand, "shared.dyn")
         sch.compute_at(copy, step)
-        _, y, x, vector = sch.split(sch.fuse(*sch.get_loops(copy)[-2:]), [None, groups, threads, 8])
+        _, y, x, inner = sch.split(sch.fuse(*sch.get_loops(copy)[-2:]), [None, groups, threads, vector])
         sch.bind(y, "threadIdx.y")
         sch.bind(x, "threadIdx.x")
-        sch.vectorize(vector)
-        sch.transform_layout("C", ("read", operand), tensor_intrin.shared_layout)
+        sch.vectorize(inner)
+        sch.transform_layout("C", ("read", operand), layout)
 
     store = sch.cache_write("C", 0, intrinsics.scope)
     sch.reverse_compute_at(store, group)
@@ -42,16 +44,23 @@ def schedule(func, intrinsics, threads, tile_n, tile_k, groups=2):
     sch.tensorize(sch.get_loops(init)[-2], intrinsics.init)
     sch.tensorize(i, intrinsics.compute)
     sch.tensorize(sch.get_loops(store)[-2], intrinsics.store)
+    if stages > 1:  # the loop's three steps: copy A, copy B, and multiply
+        sch.annotate(step, "software_pipeline_stage", [0, 0, stages - 1])
+        sch.annotate(step, "software_pipeline_order", [0, 1, 2])
+        sch.annotate(step, "software_pipeline_async_stages", [0])
     return sch.mod["main"]
 
 
 if __name__ == "__main__":
-    a, b = (np.random.default_rng(0).integers(-2, 3, shape).astype("float16") for shape in ((128, 128), (64, 128)))
-    for target, intrinsics, threads in (
-        ("tirx_cuda/h100", tensor_intrin.wgmma(32, 64, "float16"), 128),
-        ("tirx_cuda/a100", tensor_intrin.mma_sync(32, 64, "float16"), 32),
+    a, b = (np.random.default_rng(0).integers(-2, 3, shape).astype("float16") for shape in ((128, 256), (64, 256)))
+    for target, intrinsics, options in (
+        ("tirx_cuda/h100", tensor_intrin.wgmma(32, 64, "float16"), {"threads": 128}),
+        ("tirx_cuda/b200", tensor_intrin.tcgen05(32, 64, "float16"), {"threads": 128, "groups": 1, "rows": 128}),
+        ("tirx_cuda/a100", tensor_intrin.mma_sync(32, 64, "float16"), {"threads": 32}),
     ):
-        kernel = tirx_cuda.compile(schedule(linear(128, 64, 128, "float16"), intrinsics, threads, 32, 64), target)
+        func = schedule(linear(128, 64, 256, "float16"), intrinsics, tile_n=32, tile_k=64, stages=3, **options)
+        with tvm.transform.PassContext(config={"tirx.use_async_copy": True}):  # so that the copies are cp.async
+            kernel = tirx_cuda.compile(func, target)
         c = np.full((128, 64), np.nan, "float32")
         kernel.simulate(a, b, c)
         np.testing.assert_array_equal(c, a.astype("float64") @ b.T)

@@ -15,8 +15,8 @@ EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/tensorize.py"
 linear, schedule = EXAMPLE["linear"], EXAMPLE["schedule"]
 
 
-def run(func, m, n, k, dtype, out_dtype="float32"):
-    kernel = tirx_cuda.compile(func, "tirx_cuda/h100")
+def run(func, m, n, k, dtype, out_dtype="float32", chip="h100"):
+    kernel = tirx_cuda.compile(func, f"tirx_cuda/{chip}")
     random = np.random.default_rng(0)
     a, b = (random.integers(-2, 3, shape).astype(dtype) for shape in ((m, k), (n, k)))
     out = np.full((m, n), np.nan, out_dtype)
@@ -105,3 +105,42 @@ def test_wgmma_is_refused_on_another_chip():
 def test_bad_tiles(arguments, message):
     with pytest.raises(InvalidArgumentError, match=message):
         tensor_intrin.wgmma(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("kind", "chip", "options"),
+    [
+        ("wgmma", "h100", {"threads": 128}),
+        ("mma_sync", "h100", {"threads": 32}),
+        ("tcgen05", "b200", {"threads": 128, "groups": 1, "rows": 128}),
+    ],
+)
+def test_float8_in_a_software_pipeline(kind, chip, options):
+    shape, dtype = (128, 96, 320), "float8_e4m3fn"
+    func = schedule(linear(*shape, dtype), getattr(tensor_intrin, kind)(48, 64, dtype), tile_n=48, tile_k=64, stages=3, **options)
+    assert "cp.async.cg" not in tirx_cuda.compile(func, f"tirx_cuda/{chip}").ptx
+    with tvm.transform.PassContext(config={"tirx.use_async_copy": True}):
+        kernel, out, product = run(func, *shape, dtype, chip=chip)
+    np.testing.assert_array_equal(out, product)
+    assert "cp.async.cg" in kernel.ptx
+
+
+def test_tcgen05_refuses_a_second_accumulator():
+    arguments = (linear(256, 32, 64, "float16"), tensor_intrin.tcgen05(32, 64, "float16"), 128, 32, 64)
+    with pytest.raises(InvalidArgumentError, match=r"threadIdx\.y has 2 threads"):
+        tirx_cuda.compile(schedule(*arguments, rows=128), "tirx_cuda/b200")
+    sch = tvm.s_tir.Schedule(arguments[0])
+    i, j, k = sch.get_loops("C")
+    cta, tiles, i = sch.split(i, [1, 2, 128])
+    sch.bind(cta, "blockIdx.x")
+    for operand in (0, 1):
+        sch.compute_at(sch.cache_read("C", operand, "shared.dyn"), cta)
+        sch.transform_layout("C", ("read", operand), tensor_intrin.shared_layout)
+    store = sch.cache_write("C", 0, arguments[1].scope)
+    init = sch.decompose_reduction("C", tiles)  # so both tiles are cleared before either is stored
+    sch.reverse_compute_at(store, cta)
+    stored_rows = sch.split(sch.get_loops(store)[-2], [2, 128])[1]
+    for loop, name in zip((sch.get_loops(init)[-2], i, stored_rows), arguments[1], strict=False):
+        sch.tensorize(loop, name)
+    with pytest.raises(InvalidArgumentError, match="one accumulator of tcgen05 at a time"):
+        tirx_cuda.compile(sch.mod["main"], "tirx_cuda/b200")

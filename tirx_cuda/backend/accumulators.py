@@ -9,11 +9,12 @@ from ..errors import InvalidArgumentError
 
 WGMMA_SCOPE = "local.wgmma"
 MMA_SYNC_SCOPE = "local.mma_sync"
+TCGEN05_SCOPE = "local.tcgen05"
 
 
 def check_accumulators(func: Any) -> None:
     """TVM takes them for each thread's own arrays, so a block that was not tensorized would compute nonsense."""
-    scopes, touched = (WGMMA_SCOPE, MMA_SYNC_SCOPE), []
+    scopes, touched = (WGMMA_SCOPE, MMA_SYNC_SCOPE, TCGEN05_SCOPE), []
 
     def visit(node: Any) -> Any:
         if not isinstance(node, tvm.s_tir.SBlock):
@@ -30,3 +31,46 @@ def check_accumulators(func: Any) -> None:
                 f"{buffer.name} has the scope {buffer.scope()}, which only tensor intrinsics can read or write. "
                 "Tensorize all three of its blocks, with init, compute and store."
             )
+    _check_tensor_memory(func)
+
+
+def _check_tensor_memory(func: Any) -> None:
+    """A second accumulator would take the first one's place, and further warps would repeat its allocation."""
+    loops, starts, ends = [], [], []
+
+    def visit(node: Any) -> None:
+        if isinstance(node, tvm.tirx.For):
+            loops.append(node)
+            return
+        reads, writes = ({each.source.scope() for each in regions} for regions in (node.reads, node.writes))
+        if any(each.buffer.scope() == TCGEN05_SCOPE for each in node.match_buffers):
+            if not reads:
+                starts.append(node)
+            elif TCGEN05_SCOPE not in writes:
+                ends.append(node)
+
+    def loops_around(block: Any) -> list[Any]:
+        def holds(loop: Any) -> bool:
+            inner: list[Any] = []
+            tvm_ffi.structural_walk(loop.body, (tvm.s_tir.SBlock, inner.append))
+            return any(map(block.same_as, inner))
+
+        return [each.loop_var for each in loops if not _is(each.extent, 1) and holds(each)]
+
+    tvm_ffi.structural_walk(func.body, ((tvm.s_tir.SBlock, tvm.tirx.For), visit))
+    if not starts:
+        return
+    for loop in loops:
+        axis = str(loop.thread_binding.thread_tag) if loop.thread_binding is not None else ""
+        if axis.startswith(("threadIdx", "vthread")) and not _is(loop.extent, 128 if axis == "threadIdx.x" else 1):
+            raise InvalidArgumentError(
+                f"{axis} has {loop.extent} threads, but tcgen05's intrinsics need 128 on threadIdx.x, and no others."
+            )
+    if (len(starts), len(ends)) != (1, 1) or set(loops_around(starts[0])) != set(loops_around(ends[0])):
+        raise InvalidArgumentError(
+            "A CTA holds one accumulator of tcgen05 at a time. Put one init and one store under the same loops."
+        )
+
+
+def _is(extent: Any, value: int) -> bool:
+    return isinstance(extent, tvm.tirx.IntImm) and extent.value == value

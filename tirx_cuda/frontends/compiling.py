@@ -43,6 +43,7 @@ def compile(source: Any, target: Any = None, config: Config | None = None) -> Ke
         decision = decide(source, str(source.attrs.get("global_symbol", "main")), target, config)
         decision.warn()
         key = f"{tvm.ir.save_json(source)} {decision.match and decision.match.problem} {decision.plan}"
+        key += str(sorted(tvm.transform.PassContext.current().config.items()))  # it steers TVM's passes
         kernel = cached_kernel(key, target, decision.scheduled, decision.launches, written_parameters(source))
     binary = Binary(kernel.ptx, kernel.cubin, kernel.log)
     slow_code.warn([*slow_code.serialised_wgmmas(binary), *slow_code.stack_frames(binary)], stacklevel=2)

@@ -1,16 +1,18 @@
 """What becomes of one function. `tvm.build`, `compile` and Relax all come through here."""
 
+import json
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.tirx.script import builder as T
 
 from ..backend.chips import Chip
 from ..backend.targets import chip_of
 from ..errors import FallbackWarning, InvalidArgumentError
 from ..planning import choice as planning
+from ..planning import keys
 from ..schedules.core.arguments import Arguments, Tensor
 from ..schedules.core.host import build_function, free_strides, pointer_to, require_compact
 from ..schedules.core.plan import Choices, Plan
@@ -23,6 +25,7 @@ from .matching.placement import View
 
 SCHEDULED = "tirx.is_scheduled"
 DECLINED = "tirx_cuda.declined"  # it has been offered to the templates
+CONFIG_ANNOTATION = "tirx_cuda.config"  # of the root block, where a schedule's trace can put it
 # They describe the body that is replaced. Whether tensors overlap is checked at the call, so noalias must not fold it.
 _STALE_ATTRS = ("s_tir", "op_pattern", "tirx.noalias", "tirx.kernel_launch_params")
 
@@ -86,9 +89,17 @@ class Decision:
         return func.with_attr(SCHEDULED, True)
 
 
+def annotated_config(func: Any) -> Config | None:
+    if not isinstance(func.body, s_tir.SBlockRealize) or not (text := func.body.block.annotations.get(CONFIG_ANNOTATION)):
+        return None
+    if (config := keys.config_from_json(json.loads(str(text)))) is None:
+        raise InvalidArgumentError(f"The schedule names {text}, which no installed template has. Tune it again.")
+    return config
+
+
 def decide(func: Any, name: str, target: Any, config: Config | None = None) -> Decision:
     """A function that has its kernels already is left as it is."""
-    reason = None
+    reason, config = None, config or annotated_config(func)
     if runs_on_host(func):
         chip = chip_of(target)
         try:

@@ -24,6 +24,7 @@ from .statements import Expr, nvvm, outermost_frame, when
 
 MAX_SHARED_BYTES = 227 << 10
 _REGISTERS_PER_LANE = 512  # of the four warps that an SM runs side by side
+_MOST_ALONG_Y = 65535
 _ALIGNMENT = 1024  # the period of the widest swizzle
 
 
@@ -44,7 +45,7 @@ class _Region:
 class Cta(Piece):
     """Describe a CTA in the host code, give it tiles, barriers and tensor maps, and then `launch` it.
 
-    Its indices are valid inside the launch: `index` in the grid, `rank` in the cluster, `thread`, `lane`, and
+    Its indices are valid inside the launch: `index` in the grid, or `indices` along its axes, `rank` in the cluster, `thread`, `lane`, and
     `warp`, which the assembler knows to be the same in all lanes.
     """
 
@@ -55,6 +56,7 @@ class Cta(Piece):
             raise InvalidArgumentError(f"cluster is {cluster}, but it must be from 1 to 8.")
         self.threads, self.cluster, self.resident = threads, cluster, resident
         self.index, self.thread, self.warp = (tvm.tirx.Var(name, "int32") for name in ("cta", "thread", "warp"))
+        self.indices: tuple[Expr, ...] = (self.index, tvm.tirx.Var("cta_y", "int32"), tvm.tirx.Var("cta_z", "int32"))
         self.rank: Expr = tvm.tirx.Var("rank", "int32") if cluster > 1 else 0
         self.shared_bytes = 0
         self._base = tvm.tirx.Var("shared", "uint32")
@@ -62,6 +64,7 @@ class Cta(Piece):
         self._regions: list[_Region] = []
         self._addresses: dict[Any, Expr] = {}
         self._launched = False
+        self._memory: Any = None
 
     @property
     def lane(self) -> Expr:
@@ -109,9 +112,24 @@ class Cta(Piece):
         self._preparations.append(action)
 
     def launch(self, grid: Expr) -> contextlib.AbstractContextManager[None]:
-        """The `with` block is the kernel. Its barriers are ready in the whole cluster, whose CTAs leave together."""
+        """The `with` block is the kernel. Its barriers are ready in the whole cluster, whose CTAs leave together.
+
+        `grid` is a number of CTAs, or up to three along x, y and z. Clusters lie along x.
+        """
         self._require_host("A launch")
-        return self._launch(grid, sys._getframe(1))
+        extents = list(grid) if isinstance(grid, tuple | list) else [grid]
+        if not 1 <= len(extents) <= 3 or any(isinstance(each, int) and each > _MOST_ALONG_Y for each in extents[1:]):
+            raise InvalidArgumentError(
+                f"The grid is {grid}, but it must have 1 to 3 axes, with at most {_MOST_ALONG_Y} CTAs along y and z."
+            )
+        return self._launch(extents, sys._getframe(1))
+
+    def buffer_at(self, address: Expr, shape: Sequence[int], dtype: str, layout: Any) -> Any:
+        """A part of shared memory as one of TVM's buffers."""
+        if self._memory is None:
+            raise InvalidArgumentError("A tile's buffer was asked for in the host code. Move that into cta.launch().")
+        start = T.cast((address - self._base) // tvm.DataType(dtype).itemsize, "int32")
+        return T.decl_buffer(shape, dtype, self._memory.data, elem_offset=start, scope="shared.dyn", layout=layout)
 
     def sync(self) -> None:
         """Wait for all threads of the cluster."""
@@ -144,7 +162,7 @@ class Cta(Piece):
         nvvm.griddepcontrol(kind=GridDepActionKind.launch_dependents)
 
     @contextlib.contextmanager
-    def _launch(self, grid: Expr, caller: FrameType) -> Iterator[None]:
+    def _launch(self, grid: Sequence[Expr], caller: FrameType) -> Iterator[None]:
         self._launched = True
         token = outermost_frame.set(caller)
         try:
@@ -161,17 +179,23 @@ class Cta(Piece):
         finally:
             outermost_frame.reset(token)
 
-    def _bind_indices(self, grid: Expr) -> None:
+    def _bind_indices(self, grid: Sequence[Expr]) -> None:
+        def listed(ids: Any) -> list[Expr]:
+            return list(ids) if len(grid) > 1 else [ids]
+
         if self.cluster > 1:
-            T.Bind(IRBuilder.name("cluster_rank", T.cta_id_in_cluster([self.cluster])), var=self.rank)
-        T.Bind(IRBuilder.name("cta_index", T.cta_id([grid])), var=self.index)
+            ranks = listed(T.cta_id_in_cluster([self.cluster, 1, 1][: len(grid)]))
+            T.Bind(IRBuilder.name("cluster_rank", ranks[0]), var=self.rank)
+        for own, index in zip(self.indices, listed(T.cta_id(list(grid))), strict=False):
+            T.Bind(IRBuilder.name("cta_index", index), var=own)
+        self.indices = self.indices[: len(grid)]
         T.Bind(IRBuilder.name("thread_index", T.thread_id([self.threads])), var=self.thread)
         T.Bind(nvvm.shfl_sync(self.thread // 32, 0, kind=ShflKind.idx), var=self.warp)
 
     def _shared_memory(self, caller: FrameType) -> Any:
         if not self.shared_bytes:
             return contextlib.nullcontext()
-        memory = T.alloc_buffer((self.shared_bytes,), "uint8", scope="shared.dyn", align=_ALIGNMENT)
+        memory = self._memory = T.alloc_buffer((self.shared_bytes,), "uint8", scope="shared.dyn", align=_ALIGNMENT)
         IRBuilder.name("shared_memory", memory)
         T.Bind(tvm.backend.cuda.op.cuda_cvta_generic_to_shared(memory.ptr_to([0])), var=self._base)
         for address, value in self._addresses.items():

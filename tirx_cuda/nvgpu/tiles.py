@@ -2,15 +2,16 @@
 
 import functools
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import tvm
+from tvm.tirx.layout import ComposeLayout, S, TileLayout
 
 from ..errors import InvalidArgumentError
 from ..nvvm import encode_smem_descriptor
 from ..workarounds import Piece
 from .cta import Cta
-from .statements import Expr, cast
+from .statements import Expr, assign, cast
 
 
 @functools.cache
@@ -40,8 +41,8 @@ class Tile(Piece):
     swizzle: int
     panel_bytes: int
     transposed: bool = False
-    skipped_bytes: int = 0  # of each line in the first panel, by a slice
-    part_of: object = field(default=None, compare=False, repr=False)  # its `Tiles`, which may have no other name
+    skipped_bytes: Expr = 0  # of each line in the first panel, by a slice
+    part_of: "Tiles | None" = field(default=None, compare=False, repr=False)  # they may have no other name
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -61,6 +62,45 @@ class Tile(Piece):
 
     def columns(self, start: Expr, count: int) -> Self:
         return self.T.rows(start, count).T
+
+    def __getitem__(self, at: tuple[Expr | slice, Expr | slice]) -> Any:
+        """`tile[row, column]` is an element, and `tile[8:16, :]` a smaller tile."""
+        if not isinstance(at, tuple) or len(at) != 2 or isinstance(at[0], slice) != isinstance(at[1], slice):
+            raise InvalidArgumentError(f"The index is {at}, but a tile takes a row and a column, or two slices.")
+        if isinstance(at[0], slice):
+            rows, columns = (_start_and_count(each, size) for each, size in zip(at, self.shape, strict=True))
+            return self.rows(*rows).columns(*columns)
+        return self._element(*at)
+
+    def set(self, at: tuple[Expr, Expr], value: Expr) -> None:
+        """`tile[at] = value`, which TVMScript allows only for buffers."""
+        assign(self._element(*at), value)
+
+    def _element(self, row: Expr, column: Expr) -> Expr:
+        for what, index, size in zip(("row", "column"), (row, column), self.shape, strict=True):
+            if isinstance(index, int) and not 0 <= index < size:
+                raise InvalidArgumentError(f"The {what} is {index}, but it must be from 0 to {size - 1}.")
+        return self._cta.buffer_at(self.address_of(row, column), (1,), self.dtype, "default")[0]
+
+    def buffer(self) -> Any:
+        """The same memory with its swizzle as a layout, for TVM's own `Tx` primitives."""
+        size = size_of(self.dtype)
+        across = self.swizzle // size
+        if not isinstance(self.skipped_bytes, int) or self.skipped_bytes or self.width % across:
+            raise InvalidArgumentError(
+                f"The tile is a part of a panel of {across} elements. Take the buffer of a wider one, and slice that."
+            )
+        lines, elements = [(self.lines, across)], [(self.width // across, self.panel_bytes // size), (across, 1)]
+        extents, strides = zip(*(elements + lines if self.transposed else lines + elements), strict=True)
+        in_chunk, twisted = ((each).bit_length() - 1 for each in (16 // size, self.swizzle // 16))
+        layout = ComposeLayout(in_chunk, twisted, 3, TileLayout(S[extents:strides]))
+        return self._cta.buffer_at(self.address, self.shape, self.dtype, layout.canonicalize())
+
+    @property
+    def _cta(self) -> Cta:
+        if self.part_of is None:
+            raise InvalidArgumentError("This tile is none of a Tiles, so it has only addresses.")
+        return self.part_of.cta
 
     def address_of(self, row: Expr, column: Expr) -> Expr:
         """Where an element lies. So do the ones after it, up to a multiple of 16 bytes."""
@@ -91,14 +131,23 @@ class Tile(Piece):
 
     def _across(self, start: Expr, count: int) -> Self:
         size = size_of(self.dtype)
-        _check_slice(start, count, self.width, (16 if isinstance(start, int) else self.swizzle) // size)
-        if isinstance(start, int):
-            panels, skipped = divmod(start * size + self.skipped_bytes, self.swizzle)
+        _check_slice(start, count, self.width, 16 // size)
+        byte = start * size + self.skipped_bytes
+        if isinstance(byte, int):
+            panels, skipped = divmod(byte, self.swizzle)
+            leaves = skipped and skipped + count * size > self.swizzle
+        elif count * size % self.swizzle:  # a multiple of `count` stays in a panel only if that divides it
+            panels, skipped = byte // self.swizzle, cast(byte % self.swizzle, "int32")
+            leaves = self.swizzle % (count * size) or (
+                isinstance(self.skipped_bytes, int) and self.skipped_bytes % (count * size)
+            )
         else:
             panels, skipped = start // (self.swizzle // size), self.skipped_bytes
-        if skipped and skipped + count * size > self.swizzle:
+            leaves = not isinstance(skipped, int) or skipped
+        if leaves:
             raise InvalidArgumentError(
-                f"A slice of {count} elements starts {skipped} bytes into a panel of {self.swizzle}, and leaves it."
+                f"A slice of {count} elements from {start} on starts inside a panel of {self.swizzle} bytes, "
+                "and leaves it."
             )
         address = self.address + cast(panels * self.panel_bytes, "uint32")
         return replace(self, address=address, width=count, skipped_bytes=skipped)
@@ -109,12 +158,13 @@ def atom_bytes(dtype: str, *, transposed: bool) -> int:
     return 32 if transposed and size_of(dtype) == 4 else 16
 
 
-def descriptor_at(fixed: int, address: Expr, offset: int) -> Expr:
+def descriptor_at(fixed: int, address: Expr, offset: Expr) -> Expr:
     """A descriptor that was encoded for address 0, moved there."""
     terms = [(each, _sixteenth(each)) for each in _terms(address)]
     base = sum((each for each, part in terms if part is None), cast(0, "uint32"))
     # In a cluster, the upper bits of an address hold the CTA's rank. They are cut off once, outside the mainloop.
-    start = sum((part for _, part in terms if part is not None), (base & cast(0x3FFFF, "uint32")) // 16) + offset // 16
+    start = sum((part for _, part in terms if part is not None), (base & cast(0x3FFFF, "uint32")) // 16)
+    start += cast(offset // 16, "uint32")
     return cast(start + (fixed & 0xFFFFFFFF), "uint64") | cast(fixed >> 32 << 32, "uint64")
 
 
@@ -128,6 +178,14 @@ def _sixteenth(offset: Expr) -> Expr | None:
     factor, step = (product.a, product.b) if isinstance(product, tvm.tirx.Mul) else (1, product)
     is_multiple = isinstance(step, tvm.tirx.IntImm) and step.value % 16 == 0 and 0 <= step.value <= 0x3FFFF
     return cast(factor, "uint32") * (step.value // 16) if is_multiple else None
+
+
+def _start_and_count(part: slice, extent: int) -> tuple[Expr, int]:
+    start, stop = 0 if part.start is None else part.start, extent if part.stop is None else part.stop
+    count = tvm.sym.Analyzer().simplify(cast(stop - start, "int32"))
+    if part.step is not None or not isinstance(count, tvm.tirx.IntImm):
+        raise InvalidArgumentError(f"The slice is {part}, but it must have a constant length and no step.")
+    return start, int(count)
 
 
 def _check_slice(start: Expr, count: int, extent: int, step: int) -> None:
@@ -155,7 +213,7 @@ class Tiles(Piece):
         address = cta.allocate_items(
             self, count, first.size, dtype=str(dtype), shape=first.shape, swizzle=first.swizzle
         )
-        self.count, self._first = count, replace(first, address=address)
+        self.cta, self.count, self._first = cta, count, replace(first, address=address)
 
     def __getitem__(self, index: Expr) -> Tile:
         if isinstance(index, int) and not 0 <= index < self.count:
