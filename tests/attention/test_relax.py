@@ -70,7 +70,11 @@ def test_sequences_of_several_lengths(tmp_path):
 @pytest.mark.filterwarnings("ignore::tirx_cuda.FallbackWarning")
 @pytest.mark.parametrize(
     ("changes", "chip", "reason"),
-    [({"depth": 20}, "h100", "multiples of 16 bytes"), ({"dtype": "float32"}, "b200", "float32"), ({}, "a100", "wgmma")],
+    [
+        ({"depth": 20}, "h100", "multiples of 16 bytes"),
+        ({"dtype": "float32"}, "b200", "float32"),
+        ({}, "a100", "wgmma"),
+    ],
 )
 def test_what_it_cannot_take_is_reported_with_the_reason(changes, chip, reason):
     assert reason in str(report(module(main=(operator(), *specs(8, 16, **changes))), f"tirx_cuda/{chip}"))

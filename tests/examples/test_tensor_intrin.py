@@ -117,7 +117,9 @@ def test_bad_tiles(arguments, message):
 )
 def test_float8_in_a_software_pipeline(kind, chip, options):
     shape, dtype = (128, 96, 320), "float8_e4m3fn"
-    func = schedule(linear(*shape, dtype), getattr(tensor_intrin, kind)(48, 64, dtype), tile_n=48, tile_k=64, stages=3, **options)
+    func = schedule(
+        linear(*shape, dtype), getattr(tensor_intrin, kind)(48, 64, dtype), tile_n=48, tile_k=64, stages=3, **options
+    )
     assert "cp.async.cg" not in tirx_cuda.compile(func, f"tirx_cuda/{chip}").ptx
     with tvm.transform.PassContext(config={"tirx.use_async_copy": True}):
         kernel, out, product = run(func, *shape, dtype, chip=chip)

@@ -17,7 +17,9 @@ def simulate(func, *arrays):
 @pytest.mark.parametrize("width", [24, 32, 128])
 def test_tvms_primitives_and_indexing_agree_with_tma(width):
     @T.prim_func
-    def kernel(A: T.Buffer((16, width), "float16"), B: T.Buffer((16, width), "float16"), C: T.Buffer((16, width), "float16")):
+    def kernel(
+        A: T.Buffer((16, width), "float16"), B: T.Buffer((16, width), "float16"), C: T.Buffer((16, width), "float16")
+    ):
         cta = T.nvgpu.Cta(32)
         tiles = T.nvgpu.Tiles(cta, 2, (16, width), "float16")
         c_map = T.nvgpu.TensorMap.of(cta, C, (16, width))
@@ -44,7 +46,9 @@ def test_tvms_primitives_and_indexing_agree_with_tma(width):
 
 def test_slices_in_an_unrolled_loop_on_a_grid_of_three_axes():
     @T.prim_func
-    def kernel(A: T.Buffer((3, 128, 128), "float16"), B: T.Buffer((32, 128), "float16"), C: T.Buffer((3, 128, 32), "float32")):
+    def kernel(
+        A: T.Buffer((3, 128, 128), "float16"), B: T.Buffer((32, 128), "float16"), C: T.Buffer((3, 128, 32), "float32")
+    ):
         cta = T.nvgpu.Cta(128, cluster=2)
         a = T.nvgpu.Tiles(cta, 1, (64, 128), "float16")[0]
         b = T.nvgpu.Tiles(cta, 1, (16, 128), "float16")[0]

@@ -55,7 +55,9 @@ def assert_other_operators_shard(mesh):
     out, lse = ours.attention(placed(q, 2), placed(k, 2), placed(k, 2), return_lse=True)
     scores = torch.einsum("bmhd,bnhd->bhmn", q.double(), keys := k.double().repeat_interleave(2, 2)) / 4
     assert (out.placements, lse.placements) == ((Shard(2),), (Shard(1),))
-    assert torch.allclose(out.full_tensor().double(), torch.einsum("bhmn,bnhd->bmhd", scores.softmax(-1), keys), atol=2e-3)
+    assert torch.allclose(
+        out.full_tensor().double(), torch.einsum("bhmn,bnhd->bmhd", scores.softmax(-1), keys), atol=2e-3
+    )
     assert torch.allclose(lse.full_tensor().double(), scores.logsumexp(-1), atol=1e-3)
 
 

@@ -46,7 +46,11 @@ def test_the_winner_in_its_database_builds_as_that_template(tmp_path):
     assert [round(1 / float(each.run_secs[0])) for each in records] == [3, 2, 1]
     kernel = tirx_cuda.compile(ms.tir_integration.compile_tir(database, func, TARGET).mod["main"], TARGET)
     (variant,) = kernel.variants
-    assert all(f'\\"{name}\\": {size},' in str(records[0].trace) for name, size in vars(variant.config).items() if name in ("tile_m", "tile_n", "stages"))
+    assert all(
+        f'\\"{name}\\": {size},' in str(records[0].trace)
+        for name, size in vars(variant.config).items()
+        if name in ("tile_m", "tile_n", "stages")
+    )
     a, b = np.random.default_rng(0).integers(-2, 3, (2, 64, 64)).astype("float16")
     kernel.simulate(a, b, out := np.full_like(a, np.nan))
     np.testing.assert_array_equal(out, a.astype("float64") @ b)

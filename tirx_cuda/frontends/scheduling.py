@@ -90,7 +90,9 @@ class Decision:
 
 
 def annotated_config(func: Any) -> Config | None:
-    if not isinstance(func.body, s_tir.SBlockRealize) or not (text := func.body.block.annotations.get(CONFIG_ANNOTATION)):
+    if not isinstance(func.body, s_tir.SBlockRealize) or not (
+        text := func.body.block.annotations.get(CONFIG_ANNOTATION)
+    ):
         return None
     if (config := keys.config_from_json(json.loads(str(text)))) is None:
         raise InvalidArgumentError(f"The schedule names {text}, which no installed template has. Tune it again.")

@@ -9,7 +9,16 @@ from .custom import Template
 from .results import Result, Trial
 from .worker import TuningError
 
-__all__ = ["RecordsError", "Result", "Template", "Trial", "TuningError", "design_space", "export_records", "import_records"]
+__all__ = [
+    "RecordsError",
+    "Result",
+    "Template",
+    "Trial",
+    "TuningError",
+    "design_space",
+    "export_records",
+    "import_records",
+]
 
 
 def design_space(configs: int = 32) -> Any:
