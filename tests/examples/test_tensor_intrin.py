@@ -132,7 +132,7 @@ def test_tcgen05_refuses_a_second_accumulator():
     with pytest.raises(InvalidArgumentError, match=r"threadIdx\.y has 2 threads"):
         tirx_cuda.compile(schedule(*arguments, rows=128), "tirx_cuda/b200")
     sch = tvm.s_tir.Schedule(arguments[0])
-    i, j, k = sch.get_loops("C")
+    i = sch.get_loops("C")[0]
     cta, tiles, i = sch.split(i, [1, 2, 128])
     sch.bind(cta, "blockIdx.x")
     for operand in (0, 1):

@@ -33,6 +33,11 @@ class Options(NamedTuple):
     lse: bool
 
 
+def causal_of(word: str) -> bool | str:
+    """From its `str`. The schema of a PyTorch operator has no type for a bool or a string."""
+    return {"False": False, "True": True}.get(word, word)
+
+
 def pose(given: dict[str, Description], options: Options) -> tuple[Attention, Strides]:
     """`given` goes by the names of the problem's operands."""
     q, indices = given["q"], tuple(sorted(given.keys() & {"key_lengths", "key_starts", "page_table"}))

@@ -45,8 +45,8 @@ class _Region:
 class Cta(Piece):
     """Describe a CTA in the host code, give it tiles, barriers and tensor maps, and then `launch` it.
 
-    Its indices are valid inside the launch: `index` in the grid, or `indices` along its axes, `rank` in the cluster, `thread`, `lane`, and
-    `warp`, which the assembler knows to be the same in all lanes.
+    Its indices are valid inside the launch: `index` in the grid, or `indices` along its axes, `rank` in the
+    cluster, `thread`, `lane`, and `warp`, which the assembler knows to be the same in all lanes.
     """
 
     def __init__(self, threads: int, *, cluster: int = 1, resident: int = 1) -> None:

@@ -133,6 +133,7 @@ class Tile(Piece):
         size = size_of(self.dtype)
         _check_slice(start, count, self.width, 16 // size)
         byte = start * size + self.skipped_bytes
+        leaves: int
         if isinstance(byte, int):
             panels, skipped = divmod(byte, self.swizzle)
             leaves = skipped and skipped + count * size > self.swizzle
@@ -183,7 +184,7 @@ def _sixteenth(offset: Expr) -> Expr | None:
 def _start_and_count(part: slice, extent: int) -> tuple[Expr, int]:
     start, stop = 0 if part.start is None else part.start, extent if part.stop is None else part.stop
     count = tvm.sym.Analyzer().simplify(cast(stop - start, "int32"))
-    if part.step is not None or not isinstance(count, tvm.tirx.IntImm):
+    if part.step not in (None, 1) or not isinstance(count, tvm.tirx.IntImm):
         raise InvalidArgumentError(f"The slice is {part}, but it must have a constant length and no step.")
     return start, int(count)
 

@@ -5,6 +5,7 @@ from typing import Any
 from ..backend.accumulators import MMA_SYNC_SCOPE, WGMMA_SCOPE
 from ..enums.nvvm import WGMMATypes
 from ..nvgpu import fence_async_proxy
+from ..nvgpu.sm80.mma_sync import MMA_TYPES
 from ..nvgpu.statements import Expr, assign, cast, nvvm, registers
 from .product import PTX_TYPES, Product, address_of
 
@@ -33,7 +34,7 @@ class Wgmma(_InRegisters):
         nvvm.barrier(0)  # TVM's own came before the fence
         nvvm.wgmma_fence(sums)
         for left, right in self.descriptors(90, *placed):
-            nvvm.wgmma(sums, [left], right, a_type=WGPTX_TYPES[self.dtype])
+            nvvm.wgmma(sums, [left], right, a_type=WGMMATypes[PTX_TYPES[self.dtype]])
         nvvm.wgmma_commit_group()
         nvvm.wgmma_wait_group(sums, pending=0)
 
@@ -46,7 +47,7 @@ class MmaSync(_InRegisters):
         a_row = address_of(a) + lane % 16 * 16 + lane // 16 * self.chunk_bytes(a)
         b_row = address_of(b) + lane % 8 * 16 + lane // 8 % 2 * self.chunk_bytes(b)
         left, right = registers(4, "uint32", "a"), registers(2, "uint32", "b")
-        options = {"shape": f"m16n8k{2 * self.chunk}", "a_type": MMATypes[PTX_TYPES[self.dtype]]}
+        options = {"shape": f"m16n8k{2 * self.chunk}", "a_type": MMA_TYPES[self.dtype]}
         for chunk in range(0, self.k // self.chunk, 2):
             nvvm.ldmatrix(left, a_row + chunk * self.chunk_bytes(a))
             for group in range(self.n // 8):

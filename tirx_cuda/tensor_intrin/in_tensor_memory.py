@@ -40,7 +40,7 @@ def _synchronize() -> None:
 
 
 class Tcgen05(Product):
-    """A thread's own copy of the accumulator has two places in use: whether there are sums, and the barrier's parity."""
+    """A thread's own copy of the accumulator holds two things: whether there are sums, and the barrier's parity."""
 
     scope, threads, m, n_step = TCGEN05_SCOPE, 128, 128, _LOADED_COLUMNS
 
@@ -59,7 +59,7 @@ class Tcgen05(Product):
 
     def multiply(self, a: Any, b: Any, c: Any, thread: Expr) -> None:
         has_sums, parity, placed = c[0, 0], c[0, 1], [(each, address_of(each)) for each in (a, b)]
-        types = {"d_dtype": "float32", "a_dtype": self.dtype, "b_dtype": self.dtype}
+        types: dict[str, Any] = {"d_dtype": "float32", "a_dtype": self.dtype, "b_dtype": self.dtype}
         attrs = TCGen05InstrDescriptorAttrs(**types, M=self.m, N=self.n, K=2 * self.chunk, trans_a=False, trans_b=False)
         fence_async_proxy()
         _synchronize()  # TVM's own barrier came before the fence

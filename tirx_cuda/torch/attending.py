@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..errors import InvalidArgumentError
 from ..frontends.attention import attention as run_attention
+from ..frontends.attention_calls import causal_of
 from .functions import _autocast, _is_autocast
 from .registration import define
 
@@ -15,7 +16,6 @@ _PARAMETERS = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? alibi_slopes, Tensor? key_lengths, Tensor? query_starts, "
     "Tensor? key_starts, Tensor? page_table, str causal, int? window, float? scale, float? soft_cap"
 )
-_CAUSAL = {"False": False, "True": True}  # a schema has no type for a bool or a string
 
 
 def attention(
@@ -41,10 +41,6 @@ def attention(
     operator = torch.ops.tirx_cuda.attention_with_lse if return_lse else torch.ops.tirx_cuda.attention
     indices = (key_lengths, query_starts, key_starts, page_table)
     return operator(q, k, v, mask, alibi_slopes, *indices, str(causal), window, scale, soft_cap)
-
-
-def causal_of(word: str) -> bool | str:
-    return _CAUSAL.get(word, word)
 
 
 def _run(causal: str, **others: Any) -> Any:

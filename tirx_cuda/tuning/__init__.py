@@ -22,7 +22,7 @@ __all__ = [
 
 
 def design_space(configs: int = 32) -> Any:
-    """MetaSchedule's `space=`. A function that a template takes has its best `configs` by estimate, and others TVM's."""
+    """MetaSchedule's `space=`. A template's function gets its best `configs` by estimate, and others TVM's."""
     from .meta_schedule import TemplateSpace  # TVM takes seconds to import MetaSchedule
 
     if type(configs) is not int or configs < 1:

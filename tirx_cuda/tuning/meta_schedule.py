@@ -17,7 +17,7 @@ _STOCK_RULES = "cuda-tensorcore"
 
 
 @derived_object
-class _UnlessTemplate(ms.postproc.PyPostproc):
+class _UnlessTemplate(ms.postproc.PyPostproc):  # type: ignore[misc]
     """TVM's own would bind the loops to threads, and no template would take the function then."""
 
     def __init__(self, stock: Any) -> None:
@@ -34,7 +34,7 @@ class _UnlessTemplate(ms.postproc.PyPostproc):
 
 
 @derived_object
-class TemplateSpace(ms.space_generator.PySpaceGenerator):
+class TemplateSpace(ms.space_generator.PySpaceGenerator):  # type: ignore[misc]
     def __init__(self, configs: int) -> None:
         spare_inspect_its_search()
         self._configs, self._stock = configs, ms.space_generator.PostOrderApply()

@@ -14,7 +14,7 @@ from ..packing import unpack
 from ..statements import Expr, assign, cast, nvvm, registers
 from ..tiles import Tile, size_of
 
-_TYPES = {
+MMA_TYPES = {
     "float16": MMATypes.f16,
     "bfloat16": MMATypes.bf16,
     "float32": MMATypes.tf32,
@@ -69,8 +69,8 @@ def mma_sync(a: Any, b: Any, c: Any, *, tf32: bool = False, out: Any = None) -> 
     The result has the shape and type of `c`. It is written to `out`, which may be `c`, or else to new registers.
     """
     a, b, c = _as_vector("a", a), _as_vector("b", b), _as_vector("c", c)
-    if not {a.dtype, b.dtype} <= _TYPES.keys():
-        raise InvalidArgumentError(f"mma_sync cannot multiply {a.dtype} by {b.dtype}. It takes {', '.join(_TYPES)}.")
+    if not {a.dtype, b.dtype} <= MMA_TYPES.keys():
+        raise InvalidArgumentError(f"mma_sync cannot multiply {a.dtype} by {b.dtype}. It takes {', '.join(MMA_TYPES)}.")
     if tf32 != (a.dtype == "float32"):
         raise InvalidArgumentError(f"a is {a.dtype}, but tf32=True must be passed for float32, and only for it.")
     m, k = 8 * c.shape[0], 4 * b.shape[0] * b.shape[1]
@@ -93,8 +93,8 @@ def mma_sync(a: Any, b: Any, c: Any, *, tf32: bool = False, out: Any = None) -> 
         ),
         list(c.words),
         shape=f"m{m}n8k{k}",
-        a_type=_TYPES[a.dtype],
-        b_type=_TYPES[b.dtype],
+        a_type=MMA_TYPES[a.dtype],
+        b_type=MMA_TYPES[b.dtype],
     )
     if out is not None and out is not result:
         for row in range(c.shape[0]):

@@ -19,7 +19,6 @@ from ...schedules.core.problem import Problem
 from ...schedules.declared import declared_function
 from ...schedules.experts import Experts
 from ...schedules.gemm.epilogue import ACTIVATIONS
-from ...torch.attending import causal_of
 from ..sizes import Sizes
 from .call import Call
 from .products import plus, product
@@ -154,7 +153,9 @@ def _attention(call: Call) -> Any:
         name: compact(tuple(map(sizes.of, each.ty.shape.values)), str(each.ty.dtype), None)
         for name, each in tensors.items()
     }
-    options = attention_calls.Options(causal_of(given["causal"]), given["window"], given["scale"], None, False)
+    options = attention_calls.Options(
+        attention_calls.causal_of(given["causal"]), given["window"], given["scale"], None, False
+    )
     problem = attention_calls.pose(described, options)[0]
     extents = {
         axis: size
