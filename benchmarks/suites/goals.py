@@ -19,6 +19,7 @@ class Goal(NamedTuple):
     mean: float  # geometric
     worst: float | None = None
     pair: tuple[str, str] | None = None  # two of the peers, in place of the first and ours
+    of_roofline: bool = False  # the share of it, in place of a peer
 
 
 _HOST = (
@@ -27,6 +28,13 @@ _HOST = (
     Goal((HOST_SUITE,), 1.00, pair=("F.linear", "tirx_cuda.torch.linear")),
 )
 _PACKED = (Goal(("packed4",), 3.0), Goal(("packed8",), 1.7), Goal(("packed_prefill",), 0.9, 0.9))
+_LAYERS = (
+    Goal(("sparse",), 1.4),
+    Goal(("experts",), 1.25),
+    Goal(("attention",), 1.00),
+    Goal(("attention-decode",), 0.85, of_roofline=True),
+    Goal(("resnet", "unet"), 1.00),
+)
 _HOPPER = (
     Goal(("square", "prefill"), 1.00, 0.93),
     Goal(("square", "prefill"), 1.03, 0.97),
@@ -40,12 +48,14 @@ _HOPPER = (
     Goal(("swiglu",), 1.10),
     Goal(("int4",), 2.5),
     *_PACKED,
+    *_LAYERS,
     *_HOST,
 )
 _BLACKWELL = (
     Goal(("square", "prefill"), 1.00),
     *(Goal((each,), 1.00) for each in ("decode", "middle", "irregular", "float8", "int8", "mxfp8", "nvfp4")),
     *_PACKED,
+    *_LAYERS,
     *_HOST,
 )
 
@@ -76,6 +86,8 @@ def verdicts(chip: Chip, rows: Sequence[dict[str, Any]]) -> Iterator[dict[str, A
         if goal.pair:
             times = [{peer["name"]: peer.get("microseconds") for peer in row["peers"]} for row in own]
             ratios = [each[goal.pair[0]] / each[goal.pair[1]] for each in times if all(map(each.get, goal.pair))]
+        if goal.of_roofline:
+            ratios, firsts = [row["share_of_roofline"] for row in own if row.get("share_of_roofline")], []
         serial = [peer.get("ratio_without_dependent_launch") for peer in firsts]
         mean = statistics.geometric_mean(ratios) if ratios else None
         is_met = mean is not None and mean >= goal.mean and min(ratios) >= (goal.worst or 0)

@@ -22,6 +22,11 @@ _COMPILE_SECONDS = 90.0
 # M, N and K of a tile, stages and warps.
 TRITON_TILES = ((128, 256, 64, 3, 8), (128, 128, 64, 5, 8), (64, 64, 128, 5, 4))
 _SCALED_MM = {(None, None), ("tensor", "tensor"), ("row", "row"), ("1x128", "128x128")}
+_LAYER_PEERS = {  # by suite: the peer, and then its forms
+    **dict.fromkeys(("attention", "attention-decode"), ("SDPA", "FlashAttention", "cuDNN attention")),
+    **dict.fromkeys(("resnet", "unet"), ("cuDNN", "cuDNN")),
+    "experts": ("_grouped_mm", "grouped GEMMs"),
+}
 
 
 class Peer(NamedTuple):
@@ -52,13 +57,15 @@ def contender(name: str, module: str, function: str, *arguments: Any) -> Contend
 def peers_of(shape: Shape, chip: Chip, packages: frozenset[str]) -> Iterator[Peer]:
     """The first is the one that goals are about."""
     problem = shape.problem
-    if not isinstance(problem, Gemm):
-        return
 
-    def in_torch(name: str, *forms: str, function: str = "start") -> Peer:
-        own = [contender(form, "torch_peers", function, form, shape) for form in forms]
+    def in_torch(name: str, *forms: str, function: str = "start", module: str = "torch_peers") -> Peer:
+        own = [contender(form, module, function, form, shape) for form in forms]
         return Peer(name, own if "torch" in packages else [])
 
+    if not isinstance(problem, Gemm):
+        if shape.suite in _LAYER_PEERS:
+            yield in_torch(*_LAYER_PEERS[shape.suite], module="layer_peers")
+        return
     scales, layouts = (problem.a_scale, problem.b_scale), (problem.a_layout, problem.b_layout)
     is_half = problem.dtype in HALVES and problem.out_dtype == problem.dtype
     is_plain_half = is_half and problem.b_dtype == problem.dtype and scales == (None, None)
@@ -84,6 +91,8 @@ def peers_of(shape: Shape, chip: Chip, packages: frozenset[str]) -> Iterator[Pee
         yield in_torch("cuBLAS 16-bit", "decoded")
     elif is_half and isinstance(problem.b.format, PackedFormat) and not problem.reordered_k:
         yield in_torch("cuBLAS 16-bit", "unpacked")
+    elif is_half and problem.b_dtype == f"sparse_{problem.dtype}":
+        yield in_torch("our dense kernel", "dense")
     elif problem.dtype == problem.b_dtype == "int8" and problem.out_dtype == "int32" and scales == (None, None):
         yield in_torch("_int_mm", "_int_mm")
     elif (problem.dtype in FLOAT8 and scales in _SCALED_MM) or (

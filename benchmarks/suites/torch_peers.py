@@ -70,6 +70,10 @@ def _unpacked(shape: Shape, tensors: dict[str, Any]) -> Operation:
     return torch.matmul, [a, torch.from_numpy(weights).to(a.device, a.dtype).contiguous().mT]
 
 
+def _dense(shape: Shape, tensors: dict[str, Any]) -> Operation:
+    return tirx_cuda.torch.matmul, _unpacked(shape, tensors)[1]
+
+
 def _int_mm(shape: Shape, tensors: dict[str, Any]) -> Operation:
     return torch._int_mm, _matrices(shape, tensors)
 
@@ -123,6 +127,7 @@ OPERATIONS: dict[str, Callable[[Shape, dict[str, Any]], Operation]] = {
     "cuBLAS": _cublas,
     "decoded": _decoded,
     "unpacked": _unpacked,
+    "dense": _dense,
     "_int_mm": _int_mm,
     "_scaled_mm": _scaled_mm,
     "_grouped_mm": _grouped_mm,

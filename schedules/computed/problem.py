@@ -105,7 +105,14 @@ class ComputedGemm(Problem):
 
     @classmethod
     def samples(cls, chip: Chip, *, tiny: bool) -> dict[str, Self]:
-        m, n, k = (40, 48, 128) if tiny else (1000, 1040, 1152)
+        return {"computed operands": cls._gathered_times_looked_up(*((40, 48, 128) if tiny else (1000, 1040, 1152)))}
+
+    @classmethod
+    def suites(cls, chip: Chip) -> dict[str, list[Self]]:
+        return {"computed": [cls._gathered_times_looked_up(m, 4096, 4096) for m in (16, 1024)]}
+
+    @classmethod
+    def _gathered_times_looked_up(cls, m: int, n: int, k: int) -> Self:
         sources = Source("uint32", n * k // 8), Source("bfloat16", 16), Source("bfloat16", m * k), Source("int32", m)
 
         def looked_up(load: Any, _batch: Expr, row: Expr, depth: Expr) -> Expr:
@@ -116,7 +123,7 @@ class ComputedGemm(Problem):
             return load(2, T.min(T.max(load(3, row) + row, 0), m - 1) * k + depth)
 
         prologues = ("a", Prologue(gathered, sources)), ("b", Prologue(looked_up, sources))
-        return {"computed operands": cls(gemm=Gemm(m=m, n=n, k=k, b_layout="nk"), prologues=prologues, sources=sources)}
+        return cls(gemm=Gemm(m=m, n=n, k=k, b_layout="nk"), prologues=prologues, sources=sources)
 
     def reference(self, arguments: Mapping[str, Any]) -> dict[str, Array]:
         sources, numbers = (

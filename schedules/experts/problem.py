@@ -141,6 +141,11 @@ class Experts(Problem):
             "experts with biases": replace(many, bias=True, gated=False, activation="gelu", **others),
         }
 
+    @classmethod
+    def suites(cls, chip: Chip) -> dict[str, list[Self]]:
+        """Qwen3-30B-A3B's layer."""
+        return {"experts": [cls(tokens=n, hidden=2048, intermediate=768, experts=128, top_k=8) for n in (1, 64, 4096)]}
+
     def sample(self) -> Self:
         return self if self.tokens is not None else self.with_extents(m=min(USUAL_EXTENT, self.most_tokens))
 

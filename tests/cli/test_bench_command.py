@@ -69,9 +69,15 @@ def test_a_goal_needs_its_mean_its_worst_and_every_shape(ratios, failures, verdi
     assert [each["verdict"] for each in goals.verdicts(H100, rows)] == [verdict]
 
 
-@pytest.mark.parametrize(("chip", "count"), [(H100, 51), (CHIPS["b200"], 50)], ids=["h100", "b200"])
-def test_every_shipped_gemm_has_a_kernel_and_a_peer(chip, count):
-    shapes = [shape for shape in goals.shipped_shapes(chip) if shape.suite != "quantizers"]
+@pytest.mark.parametrize(("share", "verdict"), [(0.86, "met"), (0.84, "missed")])
+def test_decode_attention_is_judged_by_its_roofline(share, verdict):
+    rows = [{"suite": "attention-decode", "share_of_roofline": share, "peers": [{"ratio": 2, "failures": {}}]}] * 6
+    assert [each["verdict"] for each in goals.verdicts(H100, rows)] == [verdict]
+
+
+@pytest.mark.parametrize(("chip", "count"), [(H100, 87), (CHIPS["b200"], 91)], ids=["h100", "b200"])
+def test_every_shipped_shape_has_a_kernel_and_a_peer(chip, count):
+    shapes = [shape for shape in goals.shipped_shapes(chip) if shape.suite not in ("quantizers", "outputs", "computed")]
     assert len(shapes) == count
     for shape in shapes:
         assert next(peers.peers_of(shape, chip, frozenset({"torch"}))).forms

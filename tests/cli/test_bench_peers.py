@@ -8,6 +8,7 @@ import pytest
 from support import triton_kernels
 from support.triton_kernels import Tiled
 
+import tirx_cuda
 from tirx_cuda import Gemm
 from tirx_cuda.backend.targets import CHIPS
 from tirx_cuda.schedules.gemm.workload import GemmWorkload
@@ -55,7 +56,25 @@ def test_pytorch_computes_the_problem(shape):
         out = (a.float() * a_scale.repeat_interleave(128, 1)) @ (b.float() * b_scale)
         assert workload.error(to_numpy(out.to(torch.bfloat16))) <= 1
     else:
-        assert workload.error(to_numpy(function(*operands))) <= 16
+        with tirx_cuda.torch.simulate("tirx_cuda/h100"):  # for the sparse kernel's peer, which is our own
+            assert workload.error(to_numpy(function(*operands))) <= 16
+
+
+LAYERS = [each for each in goals.shipped_shapes(H100) if not isinstance(each.problem, Gemm)]
+LAYERS = list(dict.fromkeys(each._replace(problem=each.problem.shrunk()) for each in LAYERS))
+
+
+@pytest.mark.parametrize(
+    "shape", [each for each in LAYERS if any(peers.peers_of(each, H100, frozenset()))], ids=describe
+)
+def test_pytorch_computes_the_layer(shape):
+    pytest.importorskip("torch")
+    from tirx_cuda.suites import layer_peers, torch_peers
+
+    workload = shape.problem.workload(H100)
+    for form in next(peers.peers_of(shape, H100, frozenset({"torch"}))).forms:
+        function, operands = layer_peers.OPERATIONS[form.name](shape.problem, torch_peers.inputs_of(workload, "cpu"))
+        assert workload.error(torch_peers.to_numpy(function(*map(torch_peers.copy_of, operands)))) <= 16
 
 
 def test_a_pytorch_graph_rotates_its_operands_and_returns_what_it_replayed(monkeypatch):
