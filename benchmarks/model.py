@@ -34,8 +34,14 @@ def in_tvm(mod, tensors, target, pipeline):
     with tvm.transform.PassContext(config={"relax.backend.use_cuda_graph": True}):
         executable = tvm.compile(mod, target, relax_pipeline=pipeline)
     forward = tvm.relax.VirtualMachine(executable, tvm.cuda())["main"]
-    given = [tvm.runtime.from_dlpack(each.detach()) for each in tensors]
+    given = [tvm.runtime.from_dlpack(each) for each in tensors]
     return lambda: forward(*given)[0]
+
+
+def stock(target):
+    """The target and the pipeline of TVM without the plugin."""
+    os.environ.update(toolchain.stock_environment())  # by itself, it compiles only with a CUDA toolkit
+    return tvm.target.Target({**dlight_target(target).export(), "keys": ["cuda", "gpu"]}), "default"
 
 
 def seconds(call):
@@ -64,16 +70,14 @@ def races(step, tokens, cached, target, goal):
     ids = torch.randint(config.vocab_size, (1, tokens), device="cuda")
     past = [torch.randn(shape, dtype=DTYPE, device="cuda") for shape in cache_shapes(config, cached)]
     mod = tirx_cuda.relax.from_torch(torch.export.export(step, (ids, past)), keep_params_as_input=True)
-    mod, tensors = tvm.relax.frontend.detach_params(mod)[0], [ids, *past, *step.parameters()]
+    mod, tensors = tvm.relax.frontend.detach_params(mod)[0], [ids, *past, *(each.detach() for each in step.parameters())]
     ours, compiled = (
         in_tvm(mod, tensors, target, "tirx_cuda"),
         torch.compile(step, mode="reduce-overhead", dynamic=False),
     )
     yield race(title, ours, "torch.compile", lambda: compiled(ids, past)[0], goal)
     if not cached:
-        os.environ.update(toolchain.stock_environment())  # by itself, stock TVM compiles only with a CUDA toolkit
-        stock = tvm.target.Target({**dlight_target(target).export(), "keys": ["cuda", "gpu"]})
-        yield race(title, ours, "stock TVM", in_tvm(mod, tensors, stock, "default"), 2.0)
+        yield race(title, ours, "stock TVM", in_tvm(mod, tensors, *stock(target)), 2.0)
 
 
 @torch.no_grad()

@@ -155,8 +155,8 @@ class GemmOperands(Problem):
             self._check_packed()
         elif b.is_weight_only and (not self.b_layout.endswith("nk") or (self.k or 0) % 32):
             raise InvalidArgumentError(
-                f'{b.name} weights need b_layout="nk" and a K that is a multiple of 32, '
-                f"not {self.b_layout!r} and {self.k}. Or store them as [N, K] and pass .T, or use tirx_cuda.repack."
+                f'{b.name} weights need b_layout="nk", which is the .T of an [N, K] tensor, and a K that is a multiple '
+                f"of 32, not {self.b_layout!r} and {self.k}. tirx_cuda.repack takes the layouts of checkpoints."
             )
         if isinstance(b, SparseFormat) and not self.k:
             raise InvalidArgumentError(f"k is {self.k}, but sparse weights need it to be given, and positive.")

@@ -134,14 +134,18 @@ def test_times_of_the_simulated_gpu_are_never_stored(simulated):
     assert "simulated" in run_command(simulated, "bench", "64x64x64").stderr
 
 
+@pytest.mark.slow
 def test_the_peer_of_the_model_benchmark_needs_no_toolkit(simulated):
+    pytest.importorskip("torch")
     code = """
-import os, runpy, tvm
-tiny = dict(hidden_size=32, intermediate_size=32, num_attention_heads=1, num_key_value_heads=1, num_hidden_layers=1,
-            vocab_size=32)
+del sys.modules["torch"]
+import runpy, torch, tvm
 model = runpy.run_path(sys.argv[1])
-ours, theirs = model["prefill_calls"](2, model["targets"].resolve(None), model["SMOLLM2_135M"] | tiny)
-print(abs(ours().numpy() - theirs().numpy()).max() < 0.05)
+layer, x, target = torch.nn.Linear(32, 32).half(), torch.randn(2, 32).half(), model["targets"].resolve(None)
+mod = model["tirx_cuda"].relax.from_torch(torch.export.export(layer, (x,)))
+given = [tvm.runtime.tensor(x.numpy(), tvm.cuda())]
+calls = [model["in_tvm"](mod, given, *each) for each in [(target, "tirx_cuda"), model["stock"](target)]]
+print(all(abs(each().numpy() - layer(x).detach().numpy()).max() < 0.01 for each in calls))
 """
     script = Path(__file__).parents[2] / "benchmarks" / "model.py"
     assert run_python(code, script, env=simulated | {"CUDA_PATH": "/no/toolkit"}) == "True\n"

@@ -117,17 +117,16 @@ def test_what_varies_with_the_row_is_left_after_the_product():
     assert entry.ops == ("take", "matmul")
 
 
-@pytest.mark.parametrize(
-    ("chip", "shapes", "reason"),
-    [
-        ("a100", (("t", 1, K), ("t",), (E, K, N)), "t x 1920 bytes .* needs wgmma or tcgen05"),
-        ("h100", ((2, 1, K), (2,), (1025, K, N)), "take copies 3840 bytes .* the limit is 1024"),
-    ],
-)
-def test_a_copy_that_stays_is_reported_with_its_size(chip, shapes, reason):
-    case = Case(shapes, lambda x, ids, w: R.matmul(x, take(w, ids)), None)
-    with pytest.warns(tirx_cuda.FallbackWarning, match=reason):
-        (entry,) = report(module([case]), f"tirx_cuda/{chip}")
+def test_more_experts_than_the_sort_takes_are_a_computed_operand():
+    case = Case(((2, 1, K), (2,), (1025, K, N)), lambda x, ids, w: R.matmul(x, take(w, ids)), None)
+    (entry,) = report(module([case]), "tirx_cuda/h100")
+    assert entry.ops == ("take", "matmul") and not entry.copies
+
+
+def test_a_copy_that_stays_is_reported_with_its_size():
+    case = Case((("t", 1, K), ("t",), (E, K, N)), lambda x, ids, w: R.matmul(x, take(w, ids)), None)
+    with pytest.warns(tirx_cuda.FallbackWarning, match="t x 1920 bytes .* needs wgmma or tcgen05"):
+        (entry,) = report(module([case]), "tirx_cuda/a100")
     assert "take copies" in entry.reason and isinstance(entry.problem, tirx_cuda.Gemm)
 
 

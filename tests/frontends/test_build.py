@@ -109,9 +109,9 @@ def test_every_extent_symbolic():
     func = function(a, b, topi.transpose(topi.matmul(a, b, True, True)))
     for sizes, is_general in [((16, 24, 32), False), ((5, 3, 7), True), ((8, 8, 0), True)]:
         a, b, out = arguments = make_arguments(func, **dict(zip("mnk", sizes, strict=True)))
-        (ran,) = on_simulator(func, arguments)
+        ran = on_simulator(func, arguments)[-1]
         assert_same(out, b @ a)
-        assert isinstance(ran.config, PortableConfig) == is_general
+        assert ("Repack" in type(ran.config).__name__) == is_general
 
 
 @T.prim_func(s_tir=True)
@@ -232,10 +232,16 @@ def test_float32_warns_and_stays_float32_unless_tf32_is_allowed():
     assert check(func.with_attr("tirx_cuda.tf32", True))[0].config is not None
 
 
-def test_a_near_miss_warns_and_is_right():
+def test_a_part_of_a_tensor_is_a_computed_operand():
     a, b = tensor(16, 17, name="A"), tensor(16, 16)
     func = function(a, b, summed((16, 16), 16, lambda i, j, k: a[i, k + 1] * b[k, j]))
-    with pytest.warns(tirx_cuda.FallbackWarning, match="whole of A"):
+    assert "Computed" in type(check(func)[0].config).__name__
+
+
+def test_a_near_miss_warns_and_is_right():
+    a, b = tensor(16, 16), tensor(16, 16)
+    func = function(a, b, product := topi.matmul(a, b), topi.nn.relu(product))
+    with pytest.warns(tirx_cuda.FallbackWarning, match="looks like a matmul"):
         assert check(func)[0].config is None
 
 

@@ -235,7 +235,7 @@ A, B = integers(24, 72), integers(72, 40)
     ("arguments", "message"),
     [
         ({"b": B.T}, r"a is \(24, 72\) and b is \(40, 72\)"),
-        ({"b": B.astype(np.int8)}, "b_dtype is 'int8'"),
+        ({"b": B.astype(np.int8)}, "int8 weights need .* a multiple of 32"),
         ({"a": A.astype("f4"), "b": B.astype("f4")}, "tf32=True"),
         ({"a": A.astype("f8")}, "dtype is 'float64'"),
         ({"a": A.tolist()}, "a is a list"),

@@ -68,10 +68,12 @@ def test_every_matmul_is_claimed_and_assembles(model, pretrained):
     lowered, entries = dispatch(tvm.relax.transform.LegalizeOps()(mod)), dispatch.report
     claimed = sum(op.startswith("matmul") for each in entries for op in each.ops)
     assert claimed == mod.script().count("R.matmul(") == model.layers * model.matmuls + 1
-    assert all(each.problem and each.problem.m is None and not each.reason for each in entries)
-    assert sum(len(each.problem.weights) == 2 for each in entries) == model.layers * model.gated
+    assert all(each.problem and not each.reason for each in entries)
+    gemms = [each.problem for each in entries if each.kind != "attention"]
+    assert len(entries) - len(gemms) == model.layers and all(each.m is None for each in gemms)
+    assert sum(len(each.weights) == 2 for each in gemms) == model.layers * model.gated
     names = {name.name_hint for name in lowered.get_global_vars()}
-    assert {name for name in names if "matmul" in name} == {each.kernel for each in entries}
+    assert {name for name in names if "matmul" in name} <= {each.kernel for each in entries}
     for name in {each.kernel for each in entries}:
         kernel = tirx_cuda.compile(lowered[name], "tirx_cuda/h100")
         assert kernel.cubin
@@ -79,13 +81,15 @@ def test_every_matmul_is_claimed_and_assembles(model, pretrained):
         assert not any(each.spill_bytes for each in kernel.variants)
 
 
+@pytest.mark.slow
 def test_one_layer_on_the_simulator(model, pretrained, reference, tmp_path):
     (config, weights), layer = pretrained, 5
     before, after = (each[0].numpy() for each in reference.hidden_states[layer : layer + 2])
     mod, names = export(model.example.Layer(config), ["tokens", before.shape[1]], model.dtype, model.dtype)
     arguments = [before.astype(model.dtype), *(weights[f"{model.layer_prefix}.{layer}.{name}"] for name in names)]
     [[actual]], launched = virtual_machine.run_simulated(mod, [("forward", arguments)], tmp_path)
-    assert sum(name.startswith("gemm_") for name in launched) == model.matmuls - model.gated
+    assert sum(name.startswith("gemm_") for name in launched) == model.matmuls - 2 - model.gated
+    assert sum(name.startswith("attention") for name in launched) >= 1
     bound = 2 * float(ml_dtypes.finfo(model.dtype).eps)
     assert relative_error(actual, after) < bound < relative_error(before, after) / 10
 

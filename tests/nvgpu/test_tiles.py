@@ -27,7 +27,9 @@ def test_tvms_primitives_and_indexing_agree_with_tma(width):
             Tx.cta.copy(tiles[0].buffer(), A[:, :])
             Tx.cta.copy(tiles[1].buffer(), B[:, :])
             cta.sync()
-            Tx.cta.add(tiles[1].buffer(), tiles[1].buffer(), tiles[0].buffer())
+            for at in T.serial(width // 2):
+                row, column = cta.thread // 2, at * 2 + cta.thread % 2
+                tiles[1].set((row, column), tiles[1][row, column] + tiles[0][row, column])
             cta.sync()
             if cta.thread < 8:
                 tiles[1][8:16, :].set((cta.thread, width - 3), tiles[0].T[cta.thread + 9, 5])

@@ -53,7 +53,7 @@ def test_the_machine_code_that_is_walked_does_the_problems_work_and_no_more(chip
 @pytest.mark.filterwarnings("ignore::tirx_cuda.FallbackWarning")
 @pytest.mark.parametrize(("chip", "dtype", "k"), [("h100", "bfloat16", 255), ("rtx5090", "int8", 256)])
 def test_the_walk_runs_each_access_as_often_as_the_simulator_did(chip, dtype, k):
-    (estimate,) = profile(Gemm(m=2048, n=2048, k=k, dtype=dtype, b_layout="nk"), chip)._estimates
+    estimate = profile(Gemm(m=2048, n=2048, k=k, dtype=dtype, b_layout="nk"), chip)._estimates[-1]
     walker, warp = estimate.observed.walker, estimate.observed.trace.warps[0]
     walked = Counter(
         each.line for step in walker.walk(warp) for at in step.path if (each := walker.code[at]).has_effect

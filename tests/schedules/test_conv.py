@@ -87,7 +87,7 @@ def test_the_call_takes_pytorchs_channels_last_tensors():
         ((1, 2, 2, 8), (4, 3, 3, 8), {}, "does not fit"),
         ((1, 5, 5, 8), (4, 3, 3, 8), {"stride": (1, 2, 3)}, "one value, or 2 of them"),
         ((1, 5, 5, 8), (4, 3, 3, 8), {"padding": "same"}, "padding has 'same'"),
-        ((1, 5, 5, 8), (4, 3, 3, 8), {"bias": np.zeros(8, "float16")}, r"it must be \(4,\)"),
+        ((1, 5, 5, 8), (4, 3, 3, 8), {"bias": np.zeros(8, "float16")}, r"must be \(4,\)"),
         ((1, 5, 5, 8), (4, 3, 3, 8), {"out": np.zeros((1, 4, 3, 3), "float16").transpose(0, 2, 3, 1)}, "contiguous"),
     ],
 )
