@@ -16,11 +16,11 @@ def in_root_block(func: Any) -> Any:
     if func.attrs.get("s_tir", False):
         return func
     return func.with_body(
-        tvm.s_tir.SBlockRealize([], True, tvm.s_tir.SBlock([], [], [], _WRAPPER, _unwrapped(func).body))
+        tvm.s_tir.SBlockRealize([], True, tvm.s_tir.SBlock([], [], [], _WRAPPER, without_root_block(func).body))
     )
 
 
-def _unwrapped(func: Any) -> Any:
+def without_root_block(func: Any) -> Any:
     is_wrapped = isinstance(func.body, tvm.s_tir.SBlockRealize) and func.body.block.name_hint == _WRAPPER
     return func.with_body(func.body.block.body) if is_wrapped else func
 
@@ -36,7 +36,7 @@ def lower_module(mod: Any, claim_all: bool) -> Any:
         if given.host is None:  # a device function, which kernels call
             functions[name] = func.with_attr("target", tvm.target.Target(_without_host(target)))
             continue
-        decision = decide(_unwrapped(func).with_attr("target", target), name.name_hint, target)
+        decision = decide(without_root_block(func).with_attr("target", target), name.name_hint, target)
         decision.warn()
         functions[name] = decision.scheduled()
     return lower(tvm.IRModule(functions, attrs=mod.attrs))

@@ -19,6 +19,7 @@ from ..schedules.core.plan import Choices, Plan
 from ..schedules.core.problem import Problem
 from ..schedules.core.registry import extensions
 from ..schedules.core.template import Config
+from .build import without_root_block
 from .matching.dataflow import find
 from .scheduling import decide, why_slow
 
@@ -40,7 +41,7 @@ def compile(source: Any, target: Any = None, config: Config | None = None) -> Ke
             f"{source} {plan}", target, make_function, plan.launches(source), source.output_positions
         )
     else:
-        decision = decide(source, str(source.attrs.get("global_symbol", "main")), target, config)
+        decision = decide(without_root_block(source), str(source.attrs.get("global_symbol", "main")), target, config)
         decision.warn()
         key = f"{tvm.ir.save_json(source)} {decision.match and decision.match.problem} {decision.plan}"
         key += str(sorted(tvm.transform.PassContext.current().config.items()))  # it steers TVM's passes

@@ -132,7 +132,14 @@ def _zeros(call: Call) -> Any:
     return call.emit(relax.op.zeros(call.shape, call.dtype))
 
 
+def _cat(call: Call) -> Any:
+    """PyTorch skips a tensor of [0], whatever the others' rank."""
+    parts = [call.cast(each, call.dtype) for each in call["tensors"] if each.ty.ndim == len(call.shape)]
+    return parts[0] if len(parts) == 1 else call.emit(relax.op.concat(parts, call["dim"]))
+
+
 CONVERTERS = {
+    "cat.default": _cat,
     **dict.fromkeys(MOVES, _move),
     **dict.fromkeys(("view.default", "_unsafe_view.default"), lambda call: call.reshape(call["self"], call.shape)),
     "permute.default": lambda call: call.permute(call["self"], call["dims"]),
