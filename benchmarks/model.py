@@ -70,7 +70,10 @@ def races(step, tokens, cached, target, goal):
     ids = torch.randint(config.vocab_size, (1, tokens), device="cuda")
     past = [torch.randn(shape, dtype=DTYPE, device="cuda") for shape in cache_shapes(config, cached)]
     mod = tirx_cuda.relax.from_torch(torch.export.export(step, (ids, past)), keep_params_as_input=True)
-    mod, tensors = tvm.relax.frontend.detach_params(mod)[0], [ids, *past, *(each.detach() for each in step.parameters())]
+    mod, tensors = (
+        tvm.relax.frontend.detach_params(mod)[0],
+        [ids, *past, *(each.detach() for each in step.parameters())],
+    )
     ours, compiled = (
         in_tvm(mod, tensors, target, "tirx_cuda"),
         torch.compile(step, mode="reduce-overhead", dynamic=False),

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import warnings
 
 import numpy as np
 import torch
@@ -85,6 +86,7 @@ def check_generation():
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER, eos_token_id=None)).eval().half()
     theirs = model.generate(torch.tensor([[5, 9, 70]]), max_new_tokens=4, do_sample=False)[0, 3:].tolist()
+    warnings.simplefilter("error", tirx_cuda.FallbackWarning)
     assert list(generate.generate(model, [5, 9, 70], 4)) == theirs and len(set(theirs)) > 1
 
 

@@ -31,7 +31,7 @@ from .reports import Copy, MatmulReport
 from .sizes import Sizes
 
 _IN_PLACE = ("relax.call_tir_inplace", "relax.call_inplace_packed")
-_OPAQUE = {"op_pattern": 8}  # TVM's own fusion leaves such a function alone
+OPAQUE = {"op_pattern": 8}  # TVM's own fusion leaves such a function alone
 
 
 def bound_function(decision: Decision) -> Any:
@@ -209,7 +209,7 @@ class Dispatch:
         if decision.match is None:
             return None, decision
         decision.warn()
-        return self._builder.add_func(bound_function(decision).with_attr(_OPAQUE), name), decision
+        return self._builder.add_func(bound_function(decision).with_attr(OPAQUE), name), decision
 
 
 def _with_bindings(body: Any, change: Callable[[Any], Any]) -> Any:

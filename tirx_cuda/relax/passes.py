@@ -13,7 +13,7 @@ from ..frontends.matching.match import FAST_ACCUMULATE, TF32
 from ..frontends.scheduling import DECLINED, decide
 from .attention import LEGALIZATIONS
 from .constants import fold_unless_quantized
-from .dispatch import Dispatch, bound_function
+from .dispatch import OPAQUE, Dispatch, bound_function
 from .layouts import channels_last
 from .reports import Report
 from .sizes import Sizes
@@ -82,6 +82,7 @@ def pipeline(target: Any = None, *, tf32: bool = False, fast_accumulate: bool = 
                 *_legalize(chosen),
                 dispatch,
                 relax.transform.FoldConstant(),
+                tvm.transform.module_pass(_keep_apart_what_takes_numbers, opt_level=0, name="tirx_cuda.KeepApart"),
                 relax.transform.FuseOps(),
                 relax.transform.FuseTIR(),
             ]
@@ -89,6 +90,14 @@ def pipeline(target: Any = None, *, tf32: bool = False, fast_accumulate: bool = 
             return tvm.transform.Sequential(stock.dataflow_lower_passes(chosen) + stock.finalize_passes(chosen))(mod)
 
     return tvm.transform.module_pass(run, opt_level=0, name="tirx_cuda")
+
+
+def _keep_apart_what_takes_numbers(mod: Any, _context: Any) -> Any:
+    """`FuseTIR` would declare a size twice where a function takes it as a number, as with the length of a cache."""
+    for name, func in mod.functions_items():
+        if isinstance(func, tirx.PrimFunc) and not all(map(tirx.is_buffer_var, func.params)):
+            mod[name] = func.with_attr(OPAQUE)
+    return mod
 
 
 def _schedule_the_rest(mod: Any, target: Any) -> Any:

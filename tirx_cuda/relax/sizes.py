@@ -48,4 +48,5 @@ def bytes_in_words(ty: Any) -> str:
     """With the symbolic sizes by name."""
     sizes = [int(size) if isinstance(size, tirx.IntImm) else size for size in ty.shape.values]
     known = math.prod(size for size in sizes if isinstance(size, int)) * tvm.DataType(str(ty.dtype)).itemsize
-    return " x ".join(map(str, [*(size for size in sizes if not isinstance(size, int)), known]))
+    names = (size if isinstance(size, tvm.ir.Var) else f"({size})" for size in sizes if not isinstance(size, int))
+    return " x ".join(map(str, [*names, known]))

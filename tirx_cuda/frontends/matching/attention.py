@@ -27,11 +27,12 @@ _SOFTMAX = "tirx_cuda.softmax"
 _TMA_ELEMENTS = Poly.of(8)  # 16 bytes
 
 
-def softmax_stand_in(shape: list[Expr], dtype: str, axis: int) -> Any:
+def softmax_stand_in(softmax: Any, axis: int) -> Any:
     """A function that only marks the place of a softmax, so that it and its neighbours read as one expression."""
+    shape, dtype = list(softmax.params[0].shape), str(softmax.params[0].dtype)
     x = te.placeholder(shape, dtype)
     marked = te.compute(shape, lambda *at: tirx.call_pure_extern(dtype, _SOFTMAX, x[at], at[axis], shape[axis]))
-    return te.create_prim_func([x, marked]).without_attr("global_symbol")
+    return te.create_prim_func([x, *softmax.params[1:-1], marked]).without_attr("global_symbol")
 
 
 def _is_softmax(value: Expr) -> bool:

@@ -38,8 +38,7 @@ class AttentionFuser:
     def find(self, nodes: Mapping[Any, Node]) -> Iterator[Found]:
         for softmax in nodes.values():
             if (axis := _softmax_axis(softmax.func)) is not None and (core := _core(nodes, softmax)):
-                x = softmax.func.params[0]
-                stand_in = replace(softmax, func=softmax_stand_in(list(x.shape), str(x.dtype), axis))
+                stand_in = replace(softmax, func=softmax_stand_in(softmax.func, axis))
                 yield Found(softmax, *self._widened(nodes, core - {softmax} | {stand_in}))
 
     def _widened(self, nodes: Mapping[Any, Node], core: Group) -> tuple[list[Node], str | None]:
@@ -71,14 +70,17 @@ def why_no_kernel(problem: Attention, chip: Chip) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _softmax_axis(func: Any) -> int | None:
-    """If it is just what TOPI makes of a softmax."""
-    if func is None or len(func.params) != 2 or not all(map(tirx.is_buffer_var, func.params)):
+    """If it is just what TOPI makes of a softmax. Where a length is a sum, its terms come as numbers."""
+    if func is None or [at for at, each in enumerate(func.params) if tirx.is_buffer_var(each)] != [
+        0,
+        len(func.params) - 1,
+    ]:
         return None
     if not any(block.name_hint.startswith("T_softmax") for block in find(tvm.s_tir.SBlock, func.body)):
         return None
     x = te.placeholder(list(func.params[0].shape), str(func.params[0].dtype))
     for axis in range(-len(x.shape), len(x.shape)):  # its blocks keep the axis as it was written
-        theirs = te.create_prim_func([x, topi.nn.softmax(x, axis)], "int64")
+        theirs = te.create_prim_func([x, *func.params[1:-1], topi.nn.softmax(x, axis)], "int64")
         if tvm_ffi.structural_equal(*(tirx.PrimFunc(each.params, each.body) for each in (func, theirs))):
             return axis % len(x.shape)
     return None
