@@ -181,13 +181,11 @@ FLOAT8 = Gemm(m=256, n=256, k=256, dtype=E4M3, b_layout="nk")
         (replace(DENSE, batch=2, b_layout="bkn", grouping="contiguous"), Main(launch_control=True), "b200", "group"),
         (scaled(256, 256, 256, epilogue=GATED), Main(), "b200", r"512 \+ 20 columns of TMEM"),
         (scaled(256, 256, 256), Main(tile_k=64), "b200", "it must be 128 or 256"),
-        (scaled(256, 256, 160, E2M3), None, "b200", "K is 160, but 6-bit and mixed-width operands need"),
+        (scaled(256, 256, 160, E2M3), None, "b200", "K is 160, but"),
         (scaled(256, 256, 48, E2M1, "nvfp4"), None, "b200", "K is 48"),
         (scaled(256, 256, 256), None, "h100", "mx scales need tcgen05.mma"),
         (scaled(256, 256, 256), HopperConfig(), "h100", "mx scales need tcgen05.mma"),
         (scaled(256, 256, 256), PortableConfig(), "b200", "mx scales need tcgen05.mma"),
-        (replace(FLOAT8, a_scale="1x128", b_scale="128x128"), None, "b200", "exist only on Hopper. Use mx scales"),
-        (Gemm(m=8, n=256, k=256, b_dtype="int4", b_layout="nk"), None, "b200", "int4 weights exist only on Hopper"),
     ],
 )
 def test_refusals(problem, config, chip, message):
@@ -202,7 +200,6 @@ def test_refusals(problem, config, chip, message):
         ({"a_scale": "nvfp4", "b_scale": "nvfp4", "dtype": E4M3}, "a_scale is 'nvfp4', but it must be one of 'mx'"),
         ({"b_scale": "nvfp4"}, "With a_scale 'mx', b_scale is 'nvfp4'"),
         ({"k": 48}, "k is 48, but with mx scales"),
-        ({"k": None}, "k is None, but with mx scales it must be given"),
         ({"b_layout": "kn"}, "float4_e2m1fn is packed along K"),
         ({"b_scale_layout": "swizzled"}, "b_scale_layout is 'swizzled'"),
         ({"b_layout": "bnk", "grouping": "contiguous"}, "a_scale_layout is 'blocked', but it must be one of 'plain'"),

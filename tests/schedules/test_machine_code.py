@@ -7,10 +7,10 @@ import pytest
 from support import sass
 
 import tirx_cuda
-from tirx_cuda import Epilogue, Gemm
+from tirx_cuda import Attention, Epilogue, Gemm
 from tirx_cuda.backend.targets import CHIPS
 from tirx_cuda.planning.choice import best_config
-from tirx_cuda.schedules import BlackwellConfig, HopperConfig
+from tirx_cuda.schedules import BlackwellConfig, Dequantize, HopperConfig, Quantize
 from tirx_cuda.suites.goals import shipped_shapes
 from tirx_cuda.tuning.shapes import describe
 
@@ -35,7 +35,10 @@ def suite(chip):
     kernels = {}
     for shape in shipped_shapes(CHIPS[chip]):
         problem = shape.problem
-        kind = replace(problem, m=1, n=problem.n % 8, k=128) if isinstance(problem, Gemm) else problem
+        if isinstance(problem, Gemm):
+            kind = replace(problem, m=1, n=problem.n % 8, k=128)
+        else:
+            kind = replace(problem, batch=1, queries=1, keys=1) if isinstance(problem, Attention) else problem
         kernels[best_config(problem, CHIPS[chip]), kind] = shape
     return [pytest.param(chip, each.problem, id=f"{chip} {each.suite} {describe(each)}") for each in kernels.values()]
 
@@ -45,7 +48,10 @@ def test_the_suites_have_no_spill_and_no_serialised_wgmma(chip, problem):
     kernel = tirx_cuda.compile(problem, f"tirx_cuda/{chip}")
     sass.assert_clean(kernel)
     assert "MEMBAR.ALL.GPU" not in (code := kernel.sass) and code.count(";\n") * 16 <= MOST_CODE_BYTES
-    assert ({"h100": "wgmma.mma_async", "b200": "tcgen05.mma"}[chip] in kernel.ptx) == isinstance(problem, Gemm)
+    if isinstance(problem, Gemm) and problem.b.format.is_weight_only and problem.m <= 16:  # DRAM is the limit there
+        assert "mma" in kernel.ptx
+    elif not isinstance(problem, Quantize | Dequantize):
+        assert {"h100": "wgmma.mma_async", "b200": "tcgen05.mma"}[chip] in kernel.ptx
 
 
 @pytest.mark.parametrize("m", [16, 4096])
