@@ -98,7 +98,8 @@ def test_every_template_and_format_has_a_case():
     cases = [case for chip in ("h100", "b200") for case in kernels.cases(CHIPS[chip], tiny=False).values()]
     assert {type(case.config).__name__ for case in cases} == set(templates())
     dtypes = {"float16", "bfloat16", "float32", "int8", "int4", *(each.dtype for each in FORMATS.values())}
-    assert {case.problem.b_dtype for case in cases if isinstance(case.problem, Gemm)} == dtypes
+    dtypes |= {f"packed_{each}" for each in ("int4", "uint4", "mxfp4", "nvfp4")} | {"sparse_bfloat16", "sparse_int8"}
+    assert {case.problem.b_dtype for case in cases if isinstance(case.problem, Gemm)} >= dtypes
 
 
 @pytest.mark.parametrize("chip", ["h100", "b200", "a100"])

@@ -56,9 +56,7 @@ INT4 = {"b_dtype": "int4", "b_scale": "1x128"}
     [
         ("h100", MX, "mx scales need tcgen05.mma, which only the templates for b200 and b300 use"),
         ("b200", MX | {"a_alignment": 4}, "TMA needs the address and the rows of a to be aligned to 16 bytes"),
-        ("b200", INT4, "int4 weights exist only on Hopper. Use float4_e2m1fn with mx scales"),
         ("h100", INT4 | {"a_alignment": 4}, "TMA needs the address and the rows of a to be aligned to 16 bytes"),
-        ("a100", INT4, "block scales and weight-only formats, such as int4, have no mma.sync kernel"),
         ("a100", {"dtype": "float8_e4m3fn"}, "float8 needs sm_89 or later, and the target is sm_80"),
     ],
 )

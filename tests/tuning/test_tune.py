@@ -51,7 +51,7 @@ def test_the_winner_is_used_by_every_way_in_and_is_not_measured_twice(caplog):
     def config_of_matmul():
         with caplog.at_level("INFO", "tirx_cuda"):
             assert (tirx_cuda.matmul(a, a.T, simulate=TARGET) == 64).all()
-        return caplog.records[-1].args[-1].config
+        return caplog.records[-1].args[-1][0].config
 
     assert config_of_matmul() == first
     runner = runners.Runner({first: 12, second: 5, third: 11}, {second: "wrong"}, simulate=True)

@@ -41,8 +41,8 @@ class Report(tuple[MatmulReport, ...]):
 
     sizes: Mapping[str, int]  # the values of the symbolic sizes, at which work and time are counted
 
-    def __new__(cls, entries: Iterable[MatmulReport] = (), sizes: Mapping[str, int] | None = None) -> Self:
-        report = super().__new__(cls, entries)
+    def __new__(cls, iterable: Iterable[MatmulReport] = (), /, sizes: Mapping[str, int] | None = None) -> Self:
+        report = super().__new__(cls, iterable)
         report.sizes = dict(sizes or {})
         return report
 
