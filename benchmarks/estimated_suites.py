@@ -22,7 +22,6 @@ from tirx_cuda.schedules import Problem
 from tirx_cuda.suites.goals import shipped_shapes
 from tirx_cuda.tuning.shapes import describe
 
-
 with Path(__file__).with_name("published_attention.csv").open() as file:
     _PUBLISHED = {
         (row["chip"], *(int(row[name]) for name in ("batch", "queries", "keys"))): float(row["microseconds"]) / 1e6

@@ -4,13 +4,15 @@ import numpy as np
 
 import tirx_cuda
 
-# With two SMs, a small product already gives each several tiles.
-SMALL_H100 = {"tag": "tirx_cuda/h100", "keys": ["tirx_cuda", "cuda", "gpu", "sms=2"]}
+
+def small(chip):
+    """With two SMs, a small product already gives each several tiles."""
+    return {"tag": f"tirx_cuda/{chip}", "keys": ["tirx_cuda", "cuda", "gpu", "sms=2"]}
 
 
-def check(gemm, m, n, k):
+def check(gemm, m, n, k, chip="h100"):
     """Small integers make every sum exact, so the kernel must give NumPy's very bits."""
-    kernel = gemm if isinstance(gemm, tirx_cuda.Kernel) else tirx_cuda.compile(gemm, SMALL_H100)
+    kernel = gemm if isinstance(gemm, tirx_cuda.Kernel) else tirx_cuda.compile(gemm, small(chip))
     random = np.random.default_rng(0)
     a, b = (random.integers(-2, 3, shape).astype("float16") for shape in ((m, k), (n, k)))
     c = np.full((m, n), np.nan, "float16")

@@ -8,6 +8,8 @@ import tutorial_1_wgmma
 import tutorial_2_pipeline
 import tutorial_3_persistent
 import tutorial_4_cluster
+import tutorial_6_tcgen05
+import tutorial_7_pair
 
 import tirx_cuda
 from tirx_cuda.schedules import HopperConfig
@@ -20,6 +22,10 @@ def profiles():
     kernels = [tirx_cuda.compile(step.gemm(SIZE, SIZE, SIZE), TARGET) for step in steps]
     problem = tirx_cuda.Gemm(m=SIZE, n=SIZE, k=SIZE, dtype="float16", b_layout="nk")
     kernels.append(tirx_cuda.compile(problem, TARGET, HopperConfig(cluster_m=2)))
+    kernels += [
+        tirx_cuda.compile(step.gemm(SIZE, SIZE, SIZE), "tirx_cuda/b200")
+        for step in (tutorial_6_tcgen05, tutorial_7_pair)
+    ]
     arrays = [np.empty((SIZE, SIZE), "float16") for _ in range(3)]  # the profiler reads none of them
     return [kernel.profile(*arrays) for kernel in kernels]
 
