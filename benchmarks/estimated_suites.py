@@ -1,8 +1,9 @@
 """The profiler's estimate of each shape of the benchmark, against the least time that the chip allows. No GPU.
 
 The floor is the launch, and then the longer of the MMAs at their published peak and of each operand moved once at the
-rate that DRAM reaches in practice. Narrow and sparse weights are also set beside our 16-bit kernel, and Llama 3 8B's attention
-beside published times. Those are from ai-dynamo/aiconfigurator at 095f58a (Apache-2.0), which timed SGLang's kernels.
+rate that DRAM reaches in practice. Narrow and sparse weights are also set beside our 16-bit kernel, and
+Llama 3 8B's attention beside published times. Those are from ai-dynamo/aiconfigurator at 095f58a (Apache-2.0), which
+timed SGLang's kernels.
 """
 
 import csv

@@ -27,11 +27,11 @@ def test_example_checks_itself_and_assembles_cleanly(path, monkeypatch, capsys):
         assert_clean(kernel)
 
 
-@pytest.mark.parametrize(("page", "count"), [("extending", 1), ("pytorch", 1), ("profiler", 1)])
-def test_page(page, count):
+@pytest.mark.parametrize("page", ["extending", "pytorch", "profiler", "attention", "conv", "quantized"])
+def test_page(page):
     if page == "pytorch":
         pytest.importorskip("torch")
     blocks = re.findall(r"```python\n(.*?)```", ROOT.joinpath(f"docs/{page}.md").read_text("utf-8"), re.DOTALL)
-    assert len(blocks) == count
+    assert len(blocks) == 1
     for block in blocks:
         exec(block, {"__name__": "__main__"})
