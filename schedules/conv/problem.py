@@ -172,8 +172,11 @@ class Conv(Problem):
         return self.gemm.error(actual, expected)
 
     def work(self, chip: Chip, arguments: Mapping[str, Any]) -> Work:
+        """A stride may skip pixels, which are then not read."""
         flops = 2 * math.prod(self.gemm.extents[axis] or 0 for axis in "mnk")
-        return super().work(chip, arguments)._replace(flops=flops, compute_seconds=flops / chip.flops_per_second)
+        skipped = max(0, arguments["x"].nbytes - flops // self.filters)
+        moved = super().work(chip, arguments).bytes - skipped
+        return Work(flops, moved, flops / chip.flops_per_second, moved / chip.memory_bytes_per_second)
 
 
 def _by(sizes: Sequence[int]) -> str:
