@@ -149,9 +149,17 @@ class GatherTemplate(Template[Conv, Any]):
         return self._computed.estimate(_gathered(problem), config, chip)
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Im2colGemm(Gemm):
+    repeated_share_of_a: float = 0.0
+
+
 @remembered
 def _padded(conv: Conv) -> Gemm:
-    return replace(conv.gemm, k=math.prod(conv.kernel) * padded_channels(conv))
+    fields = {each.name: getattr(conv.gemm, each.name) for each in dataclasses.fields(Gemm)}
+    fields["k"] = math.prod(conv.kernel) * padded_channels(conv)
+    stored = math.prod(conv.size) * conv.channels / (math.prod(conv.out_size) * fields["k"])
+    return _Im2colGemm(**fields, repeated_share_of_a=max(0.0, 1 - stored))
 
 
 @remembered

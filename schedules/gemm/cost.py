@@ -102,6 +102,7 @@ class Model:
         self.multiplies_per_cycle = flops / problem.a.size
         extents = dict(zip("bmnk", self.sizes, strict=True))
         moved = sum(math.prod(each.shape(extents)) * each.size for each in problem.operands)
+        moved -= math.prod(problem.a.shape(extents)) * problem.a.size * problem.repeated_share_of_a
         if problem.grouping == "contiguous":
             moved += (self.sizes.batch - 1) * self.sizes.m * (self.sizes.k + self.sizes.n) * 2
         self._dram_seconds = moved / (chip.memory_bytes_per_second * self.rates["dram_efficiency"])
