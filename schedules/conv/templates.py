@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import tvm
 from tvm.tirx.script import builder as T
 
 from ...backend.chips import Chip
@@ -23,6 +24,7 @@ from ..gemm.sm90.split_k import HopperSplitKTemplate, SplitConfig
 from ..gemm.sm100.persistent import BlackwellConfig, BlackwellTemplate
 from ..gemm.sm100.split_k import BlackwellSplitConfig, BlackwellSplitKTemplate
 from ..gemm.template import GemmTemplate
+from .folding import FoldingTemplate
 from .loader import ConvArguments, Im2colLoader, depth_of, padded_channels
 from .problem import Conv
 
@@ -56,6 +58,16 @@ class BlackwellSplitConvConfig(BlackwellSplitConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class BlackwellGatherConvConfig(BlackwellConfig):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class HopperFoldedConvConfig(HopperConfig):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlackwellFoldedConvConfig(BlackwellConfig):
     pass
 
 
@@ -167,6 +179,11 @@ def _gathered(conv: Conv) -> ComputedGemm:
     return replace(_gathering(conv.dispatching_at(None)), gemm=conv.gemm)
 
 
+def _is_below(index: Expr, size: int) -> Expr:
+    """And not negative. One unsigned comparison does both, but TVM cannot cast a negative constant."""
+    return T.And(index >= 0, index < size) if isinstance(index, tvm.tirx.IntImm) else cast(index, "uint32") < size
+
+
 @remembered
 def _gathering(conv: Conv) -> ComputedGemm:
     gemm, depth, image = conv.gemm, conv.gemm.k or 0, math.prod(conv.size) * conv.channels
@@ -181,7 +198,7 @@ def _gathering(conv: Conv) -> ComputedGemm:
             start, moved = row % walk.outputs * walk.stride - walk.padding[0], tap % walk.taps * walk.dilation
             within = moved * step if axis else k % (walk.taps * step) if walk.dilation == 1 else moved * step + k % step
             offset = offset + start * step + within
-            is_inside += [cast(start + moved, "uint32") < walk.size] * any(walk.padding)
+            is_inside += [_is_below(start + moved, walk.size)] * any(walk.padding)
             row, tap, step = row // walk.outputs, tap // walk.taps, step * walk.size
         value = load(0, row * image + offset)
         return T.Select(all_of(*is_inside), value, T.float32(0)) if is_inside else value
@@ -201,6 +218,8 @@ CONV_TEMPLATES = (
     Im2colTemplate(HopperSplitConvConfig, HopperSplitKTemplate()),
     Im2colTemplate(BlackwellConvConfig, BlackwellTemplate()),
     Im2colTemplate(BlackwellSplitConvConfig, BlackwellSplitKTemplate()),
+    FoldingTemplate(Im2colTemplate(HopperFoldedConvConfig, HopperTemplate())),
+    FoldingTemplate(Im2colTemplate(BlackwellFoldedConvConfig, BlackwellTemplate())),
     GatherTemplate(HopperGatherConvConfig, _HOPPER_COMPUTED),
     GatherTemplate(BlackwellGatherConvConfig, _BLACKWELL_COMPUTED),
     GatherTemplate(PortableConvConfig, _PORTABLE_COMPUTED),

@@ -27,7 +27,9 @@ def test_example_checks_itself_and_assembles_cleanly(path, monkeypatch, capsys):
         assert_clean(kernel)
 
 
-@pytest.mark.parametrize("page", ["extending", "pytorch", "profiler", "attention", "conv", "quantized", "experts", "outputs"])
+@pytest.mark.parametrize(
+    "page", ["extending", "pytorch", "profiler", "attention", "conv", "quantized", "experts", "outputs"]
+)
 def test_page(page):
     if page == "pytorch":
         pytest.importorskip("torch")

@@ -53,8 +53,11 @@ def drawn(seed):
             return problem, choose(configs), chip
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 7)) for seed in range(56)])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 9 and seed != 26)) for seed in range(72)]
+)
 def test_drawn(seed):
+    """In 26, the only output along an axis reads only padding."""
     problem, config, chip = drawn(seed)
     x, weight, *inputs, out = (given := problem.make_arguments(seed=seed, exact=True)).values()
     filters_first = weight if problem.weight_layout == "nk" else np.moveaxis(weight, -1, 0)

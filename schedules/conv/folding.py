@@ -1,0 +1,117 @@
+"""For few channels, as in a stem: TMA reads copies in which the taps along the last axis have become channels."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from ...backend.chips import Chip
+from ...nvgpu import Cta, address_bits
+from ...nvgpu.statements import Expr, all_of, assign, cast, ceil_div, nvvm, registers, variable, when
+from ..core.arguments import Arguments, Tensor
+from ..core.registry import remembered
+from ..core.template import OutOfScope, Template
+from ..core.workspace import workspace
+from ..gemm.cost import constants_of
+from .problem import Conv
+
+_THREADS, _VECTOR = 256, 8  # each thread writes 16 bytes
+_MOST_CHANNELS = 256  # with more, the copy is no longer small beside the product
+
+
+@remembered
+def folded(conv: Conv) -> Conv:
+    """The same result, from images that have a pixel for each output along the last axis."""
+    last = {"size": conv.out_size[-1], "kernel": 1, "stride": 1, "dilation": 1, "padding": (0, 0)}
+    changes: dict[str, Any] = {name: (*getattr(conv, name)[:-1], value) for name, value in last.items()}
+    channels = int(ceil_div(conv.kernel[-1] * conv.channels, 16) * 16)
+    return replace(conv, channels=channels, weight_layout="nk", **changes)
+
+
+class FoldingTemplate(Template[Conv, Any]):
+    problem_type = Conv
+
+    def __init__(self, im2col: Template[Conv, Any]) -> None:
+        self.config_type, self._im2col = im2col.config_type, im2col
+
+    def runs_on(self, chip: Chip) -> bool:
+        return self._im2col.runs_on(chip)
+
+    def kernel_count(self, problem: Conv, config: Any) -> int:
+        return 3
+
+    def emit(self, arguments: Arguments[Conv], config: Any, chip: Chip) -> None:
+        conv, inner, images = arguments.problem, folded(arguments.problem), arguments.extents["b"]
+        walk, taps = conv.walks[-1], math.prod(inner.kernel)
+        run = walk.taps * conv.channels
+        arguments.require(
+            images <= inner.most_images, f"This convolution takes at most {inner.most_images} images. Split the call."
+        )
+
+        def of_x(row: Expr, column: Expr) -> tuple[Expr, Expr]:
+            pixel = row % walk.outputs * walk.stride + column // conv.channels * walk.dilation - walk.padding[0]
+            offset = (row // walk.outputs * walk.size + pixel) * conv.channels + column % conv.channels
+            return offset, all_of(column < run, pixel >= 0, pixel < walk.size)
+
+        def of_weight(row: Expr, column: Expr) -> tuple[Expr, Expr]:
+            if conv.weight_layout == "nk":
+                return row * run + column, column < run
+            return (row % taps * run + column) * conv.filters + row // taps, column < run
+
+        rows = {"weight": conv.filters * taps, "x": cast(images, "int64") * math.prod(inner.size)}
+        with workspace(**{name: count * 2 * inner.channels for name, count in rows.items()}) as copies:
+            for name, place in (("weight", of_weight), ("x", of_x)):
+                _launch_copy(arguments.tensors[name].value, copies[name], rows[name], inner.channels, place)
+            weight = Tensor(copies["weight"], {"n": taps * inner.channels, "c": 1})
+            tensors = arguments.tensors | {"x": Tensor(copies["x"]), "weight": weight}
+            self._im2col.emit(replace(arguments, problem=inner, tensors=tensors), config, chip)
+
+    def objections(self, problem: Conv, config: Any, chip: Chip) -> Iterator[str]:
+        if reason := _why_not_folded(problem):
+            yield OutOfScope(reason)
+        yield from self._im2col.objections(folded(problem), config, chip)
+
+    def candidates(self, problem: Conv, chip: Chip) -> Iterator[Any]:
+        if not _why_not_folded(problem):
+            yield from self._im2col.candidates(folded(problem), chip)
+
+    def estimate(self, problem: Conv, config: Any, chip: Chip) -> float:
+        inner, (constants, rates) = folded(problem), constants_of(chip)
+        elements = sum(math.prod(each.size) * each.channels for each in (problem, inner)) * (
+            problem.sample().batch or 0
+        )
+        copying = 2 * elements / (chip.memory_bytes_per_second * rates["dram_efficiency"])
+        starts = 2 * (rates["launch_seconds"] + constants.copy / rates["hertz"])
+        return self._im2col.estimate(inner, config, chip) + copying + starts
+
+
+def _why_not_folded(conv: Conv) -> str | None:
+    if not conv.channels % 8:
+        return "TMA reads these channels as they lie"
+    if folded(conv).channels > _MOST_CHANNELS:
+        return f"the taps along the last axis have over {_MOST_CHANNELS} channels in all"
+    if (conv.batch or 1) > folded(conv).most_images:
+        return f"a folded copy holds at most {folded(conv).most_images} images"
+    return None
+
+
+def _launch_copy(
+    source: Expr, target: Expr, rows: Expr, columns: int, place: Callable[[Expr, Expr], tuple[Expr, Expr]]
+) -> None:
+    """`place` gives an element's offset in the source, and whether it has one. The others are zeros."""
+    cta, across = Cta(_THREADS, resident=4), columns // _VECTOR
+    count = cast(rows * across, "int32")
+    with cta.launch(ceil_div(count, _THREADS)):
+        cta.pdl_launch_dependents()
+        cta.pdl_wait()
+        index = variable(cta.index * _THREADS + cta.thread, "index", "int32")
+        with when(index < count):
+            row, first = variable(index // across, "row", "int32"), variable(index % across * _VECTOR, "first", "int32")
+            halves = registers(_VECTOR, "uint16", "halves")
+            for at in range(_VECTOR):
+                offset, is_inside = place(row, first + at)
+                assign(halves[at], cast(0, "uint16"))
+                with when(is_inside):
+                    nvvm.load([halves[at]], address_bits(source) + cast(offset, "uint64") * 2)
+            pairs = [cast(halves[at], "uint32") | cast(halves[at + 1], "uint32") << 16 for at in range(0, _VECTOR, 2)]
+            nvvm.store(address_bits(target) + cast(index, "uint64") * 16, pairs)
