@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import tvm
 from tvm.tirx.script import builder as T
 
 from ...backend.chips import Chip
 from ...nvgpu.sm90.im2col import objections_to_walks
-from ...nvgpu.statements import Expr, all_of, cast
+from ...nvgpu.statements import Expr, all_of
 from ..computed import COMPUTED_TEMPLATES, ComputedGemm, Prologue, Source
 from ..core.arguments import Arguments, Tensor
 from ..core.registry import remembered
@@ -179,11 +178,6 @@ def _gathered(conv: Conv) -> ComputedGemm:
     return replace(_gathering(conv.dispatching_at(None)), gemm=conv.gemm)
 
 
-def _is_below(index: Expr, size: int) -> Expr:
-    """And not negative. One unsigned comparison does both, but TVM cannot cast a negative constant."""
-    return T.And(index >= 0, index < size) if isinstance(index, tvm.tirx.IntImm) else cast(index, "uint32") < size
-
-
 @remembered
 def _gathering(conv: Conv) -> ComputedGemm:
     gemm, depth, image = conv.gemm, conv.gemm.k or 0, math.prod(conv.size) * conv.channels
@@ -198,7 +192,7 @@ def _gathering(conv: Conv) -> ComputedGemm:
             start, moved = row % walk.outputs * walk.stride - walk.padding[0], tap % walk.taps * walk.dilation
             within = moved * step if axis else k % (walk.taps * step) if walk.dilation == 1 else moved * step + k % step
             offset = offset + start * step + within
-            is_inside += [_is_below(start + moved, walk.size)] * any(walk.padding)
+            is_inside += [start + moved >= 0, start + moved < walk.size] * any(walk.padding)
             row, tap, step = row // walk.outputs, tap // walk.taps, step * walk.size
         value = load(0, row * image + offset)
         return T.Select(all_of(*is_inside), value, T.float32(0)) if is_inside else value

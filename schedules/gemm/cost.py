@@ -101,7 +101,7 @@ class Model:
         flops = chip.tensor_flops_per_cycle(self.rates["hertz"])
         self.multiplies_per_cycle = flops / problem.a.size
         extents = dict(zip("bmnk", self.sizes, strict=True))
-        moved = sum(math.prod(each.shape(extents)) * each.size for each in problem.operands)
+        moved: float = sum(math.prod(each.shape(extents)) * each.size for each in problem.operands)
         moved -= math.prod(problem.a.shape(extents)) * problem.a.size * problem.repeated_share_of_a
         if problem.grouping == "contiguous":
             moved += (self.sizes.batch - 1) * self.sizes.m * (self.sizes.k + self.sizes.n) * 2
