@@ -18,6 +18,7 @@ typedef struct alignas(64) CUtensorMap_st { unsigned long long opaque[16]; } CUt
 #define INFINITY __int_as_float(0x7f800000)
 #define TIRX_CUDA
 """
+_FEW_KERNELS = 8
 # That of ptxas. NVRTC may be older, but it passes inline instructions on unread.
 _PTX_VERSION = ".version 9.2"
 # TVM asks libcu++ for eight typedefs, which takes longer than compiling a GEMM.
@@ -70,6 +71,7 @@ def assemble(ptx: str, arch: str, *options: str) -> Binary:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "kernel.ptx").write_text(ptx, encoding="utf-8")
         command = [str(tool("ptxas")), f"--gpu-name={arch}", "--verbose", "kernel.ptx", "--output-file=kernel.cubin"]
+        command += ["--split-compile=0"] * (ptx.count(".entry ") > _FEW_KERNELS)  # the same code, on all cores
         done = subprocess.run([*command, *options], cwd=scratch, capture_output=True, text=True, check=False)
         if done.returncode:
             raise ToolchainError(f"ptxas refused the kernel for {arch}:\n{done.stderr}")

@@ -133,9 +133,14 @@ class Operands:
 
 def _is_constant(nodes: Mapping[Any, Node], node: Node) -> bool:
     """Then TVM computes it once, as it compiles."""
-    return all(
-        not isinstance(each, tvm.ir.Var) or (each in nodes and _is_constant(nodes, nodes[each])) for each in node.inputs
-    )
+    waiting, seen = [node], {node}
+    while waiting:  # a model is deeper than Python's stack
+        for each in (each for each in waiting.pop().inputs if isinstance(each, tvm.ir.Var)):
+            if each not in nodes:
+                return False
+            waiting += {nodes[each]} - seen
+            seen.add(nodes[each])
+    return True
 
 
 def _picks(func: Any) -> bool:
