@@ -315,3 +315,12 @@ def test_other_targets_build_as_they_do_without_the_plugin():
     )
     assert b"__global__" in stock
     assert re.sub(rb'"0x\w+', b"", ours) == re.sub(rb'"0x\w+', b"", stock)  # alias scopes are named by addresses
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_narrow_infinities_and_nans_reach_tvms_own_kernels(dtype):
+    x, values = tensor(3, dtype=dtype), [-np.inf, np.inf, np.nan]
+    low, high, nan = (tvm.tirx.const(each, dtype) for each in values)
+    out = te.compute((3,), lambda i: tvm.tirx.Select(i == 0, low, tvm.tirx.Select(i == 1, high, nan)))
+    tirx_cuda.compile(function(x, out), "tirx_cuda/h100").simulate(np.zeros(3, dtype), actual := np.zeros(3, dtype))
+    np.testing.assert_array_equal(actual.astype(float), values)

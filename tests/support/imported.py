@@ -36,6 +36,18 @@ def in_type(given, dtype):
     return {name: each.to(dtype) if each.is_floating_point() else each for name, each in given.items()}
 
 
+class Positional(torch.nn.Module):
+    """The ONNX exporter would pass every default of `forward` too."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+        self.eval()
+
+    def forward(self, input_ids, attention_mask):
+        return self.model(input_ids=input_ids, attention_mask=attention_mask).to_tuple()
+
+
 def imported(name):
     """The model, its 16-bit type and its module. With "ONNX", that is BERT in float16, through TVM's own importer."""
     torch.manual_seed(0)
@@ -50,9 +62,8 @@ def imported(name):
         from tvm.relax.frontend.onnx import from_onnx
 
         names = {key: dict(enumerate(each)) for key, each in axes.items()}
-        torch.onnx.export(
-            model, (), file := io.BytesIO(), kwargs=example, dynamo=False, input_names=list(names), dynamic_axes=names
-        )
+        arguments, file = tuple(example.values()), io.BytesIO()
+        torch.onnx.export(Positional(model), arguments, file, dynamo=False, input_names=list(names), dynamic_axes=names)
         return model, dtype, from_onnx(onnx.load_from_string(file.getvalue()))
     sizes = {key: dict.fromkeys(range(len(each)), torch.export.Dim.DYNAMIC) for key, each in axes.items()}
     return model, dtype, tirx_cuda.relax.from_torch(torch.export.export(model, (), example, dynamic_shapes=sizes))

@@ -1,5 +1,7 @@
 """MetaSchedule's own search over the templates. A runner with made-up times stands in for the GPU."""
 
+import json
+
 import numpy as np
 import pytest
 import tvm
@@ -8,6 +10,7 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 
 import tirx_cuda
+from tirx_cuda.planning import keys
 from tirx_cuda.tuning import design_space
 
 TARGET = tvm.target.Target("tirx_cuda/h100", host="llvm")
@@ -46,11 +49,8 @@ def test_the_winner_in_its_database_builds_as_that_template(tmp_path):
     assert [round(1 / float(each.run_secs[0])) for each in records] == [3, 2, 1]
     kernel = tirx_cuda.compile(ms.tir_integration.compile_tir(database, func, TARGET).mod["main"], TARGET)
     (variant,) = kernel.variants
-    assert all(
-        f'\\"{name}\\": {size},' in str(records[0].trace)
-        for name, size in vars(variant.config).items()
-        if name in ("tile_m", "tile_n", "stages")
-    )
+    stored = [str(each.trace).replace("\\", "") for each in records]
+    assert [json.dumps(keys.config_to_json(variant.config)) in each for each in stored] == [True, False, False]
     a, b = np.random.default_rng(0).integers(-2, 3, (2, 64, 64)).astype("float16")
     kernel.simulate(a, b, out := np.full_like(a, np.nan))
     np.testing.assert_array_equal(out, a.astype("float64") @ b)

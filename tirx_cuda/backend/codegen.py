@@ -1,9 +1,11 @@
 """From lowered device functions to a cubin, and from that to a module of TVM's CUDA runtime."""
 
 import json
+import math
 from typing import Any, NamedTuple, Self
 
 import tvm
+import tvm_ffi
 
 from . import cache, driver, shared_pieces, slow_code, stock_codegen
 from .assertions import with_device_assertions
@@ -82,7 +84,15 @@ def _parameter_dtype(parameter: Any) -> str:
     return "tensormap" if isinstance(parameter.ty.element_type, tvm.tirx.TensorMapType) else "handle"
 
 
+def _printable(constant: Any) -> Any:
+    """TVM would write a narrow infinity or NaN as `inff` or `nanf`."""
+    if math.isfinite(constant.value) or constant.ty.dtype.bits >= 32:
+        return constant
+    return tvm.tirx.Cast(constant.ty.dtype, tvm.tirx.FloatImm("float32", constant.value))
+
+
 def _for_cuda(kernel: Any) -> Any:
+    kernel = tvm_ffi.structural_map(kernel, (tvm.tirx.FloatImm, _printable))
     return with_safe_variables(with_device_assertions(kernel))
 
 
