@@ -44,14 +44,14 @@ class Positional(torch.nn.Module):
         self.model = model
         self.eval()
 
-    def forward(self, input_ids, attention_mask):
-        return self.model(input_ids=input_ids, attention_mask=attention_mask).to_tuple()
+    def forward(self, pixel_values):
+        return self.model(pixel_values).to_tuple()
 
 
 def imported(name):
-    """The model, its 16-bit type and its module. With "ONNX", that is BERT in float16, through TVM's own importer."""
+    """The model, its 16-bit type and its module. With "ONNX", that is ViT in float16, through TVM's own importer."""
     torch.manual_seed(0)
-    kind, options = MODELS[own := "Bert" if name == "ONNX" else name]
+    kind, options = MODELS[own := "ViT" if name == "ONNX" else name]
     dtype = torch.float16 if name == "ONNX" else torch.bfloat16
     model, example = kind(kind.config_class(**options)).eval().to(dtype), in_type(inputs(own, 2, 9), dtype)
     for each in (each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d)):
@@ -75,7 +75,7 @@ def run(mod, *calls):
     function = tvm.relax.VirtualMachine(executable, tvm.cuda())["main"]
     for tensors in calls:
         results = function(*(tvm.runtime.tensor(as_array(each.contiguous()), tvm.cuda()) for each in tensors))
-        yield [each.numpy().astype(float) for each in results]
+        yield [each.numpy().astype(float) for each in ([results] if hasattr(results, "numpy") else results)]
 
 
 def assert_near(actual, expected, share=0.02):
@@ -86,7 +86,7 @@ def assert_near(actual, expected, share=0.02):
 def check_model(name):
     model, dtype, mod = imported(name)
     assert tirx_cuda.relax.report(mod, targets.resolve(None)).share > 0.99
-    calls = [in_type(inputs("Bert" if name == "ONNX" else name, *sizes), dtype) for sizes in ((3, 11), (1, 2))]
+    calls = [in_type(inputs("ViT" if name == "ONNX" else name, *sizes), dtype) for sizes in ((3, 11), (1, 2))]
     for given, (actual, *_) in zip(calls, run(mod, *(each.values() for each in calls)), strict=True):
         assert_near(actual, model.float()(**in_type(given, torch.float32))[0])
 
