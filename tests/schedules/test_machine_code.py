@@ -9,6 +9,8 @@ from support import sass
 import tirx_cuda
 from tirx_cuda import Attention, Epilogue, Gemm
 from tirx_cuda.backend.targets import CHIPS
+from tirx_cuda.frontends import matmul
+from tirx_cuda.frontends.compiling import checked_plan
 from tirx_cuda.planning.choice import best_config
 from tirx_cuda.schedules import BlackwellConfig, Dequantize, HopperConfig, Quantize
 from tirx_cuda.suites.goals import shipped_shapes
@@ -52,6 +54,27 @@ def test_the_suites_have_no_spill_and_no_serialised_wgmma(chip, problem):
         assert "mma" in kernel.ptx
     elif not isinstance(problem, Quantize | Dequantize):
         assert {"h100": "wgmma.mma_async", "b200": "tcgen05.mma"}[chip] in kernel.ptx
+
+
+@pytest.mark.parametrize(
+    ("chip", "problem"),
+    [
+        pytest.param(*each.values, id=each.id, marks=[pytest.mark.slow] * bool(at % 6))
+        for at, each in enumerate(
+            each for chip in ("h100", "b200") for each in suite(chip) if isinstance(each.values[1], Gemm)
+        )
+    ],
+)
+def test_nor_as_matmul_builds_them(chip, problem):
+    """For any M and any strides, with the config that such an M shares."""
+    problem = replace(problem, strided=True)
+    general = replace(problem, batch=None, m=problem.m if replace(problem, m=None).ragged_operands() else None)
+    is_shared = matmul._has_varying_rows(problem, general, CHIPS[chip])
+    plan = checked_plan(problem, CHIPS[chip], is_shared=is_shared)
+    ranks = tuple(len(each.axes) for each in problem.operands)
+    kernel = matmul._kernel(general, plan, CHIPS[chip], ranks, 0)
+    sass.assert_clean(kernel)
+    assert kernel.sass.count(";\n") * 16 <= MOST_CODE_BYTES
 
 
 @pytest.mark.parametrize("m", [16, 4096])
