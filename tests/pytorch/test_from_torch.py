@@ -55,6 +55,17 @@ def test_a_sliding_window_is_not_taken_for_a_causal_mask():
     assert "attention_bias" in from_torch(program).script()
 
 
+@pytest.mark.parametrize("as_input", [False, True])
+def test_weights_may_be_unaligned_or_strided(as_input):
+    layer, block = torch.nn.Linear(16, 8).bfloat16(), torch.randn(129).bfloat16()
+    layer.weight, layer.bias = torch.nn.Parameter(block[1:].view(8, 16)), torch.nn.Parameter(block[:16:2])
+    program = torch.export.export(layer, (torch.zeros(4, 16).bfloat16(),))
+    mod = from_torch(program, keep_params_as_input=as_input)
+    assert report(mod, "tirx_cuda/h100").share == 1 and program.state_dict["weight"].data_ptr() == block[1:].data_ptr()
+    if as_input:
+        assert torch.equal(torch.from_dlpack(mod["main"].attrs["params"][0]), layer.weight)
+
+
 def test_what_cannot_be_imported_is_refused_by_name():
     class Transform(torch.nn.Module):
         def forward(self, x):

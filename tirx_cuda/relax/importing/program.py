@@ -15,6 +15,7 @@ from . import arithmetic, operators, products, tensors
 from .call import Call, Graph, name_of
 
 _CONVERTERS = tensors.CONVERTERS | arithmetic.CONVERTERS | products.CONVERTERS | operators.CONVERTERS
+_ALIGNMENT = 64  # of a TVM tensor
 # Decomposed, these would lose their types, or be many kernels.
 _KEPT_WHOLE = ("linear", "matmul", "scaled_dot_product_attention", "layer_norm", "silu")
 
@@ -29,7 +30,7 @@ def import_program(program: Any, keep_params_as_input: bool) -> Any:
         table.pop(getattr(torch.ops.aten, name).default)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own internals
-        program = program.run_decompositions(table)
+        program = _with_aligned_weights(program.run_decompositions(table))
     _require_convertible(program)
     graphs: dict[Any, Graph] = {}
 
@@ -41,6 +42,25 @@ def import_program(program: Any, keep_params_as_input: bool) -> Any:
     options = {"keep_params_as_input": keep_params_as_input, "run_ep_decomposition": False}
     mod = from_exported_program(program, custom_convert_map=dict.fromkeys(names, convert), **options)
     return relax.transform.DeadCodeElimination()(mod)
+
+
+def _with_aligned_weights(program: Any) -> Any:
+    """TVM takes others through NumPy, which has no bfloat16. Those of a mapped safetensors file are not aligned."""
+
+    def aligned(tensor: Any) -> Any:
+        if not isinstance(tensor, torch.Tensor) or (tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0):
+            return tensor
+        copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+        return torch.nn.Parameter(copy, requires_grad=False) if isinstance(tensor, torch.nn.Parameter) else copy
+
+    tensors = {
+        name: {key: aligned(each) for key, each in getattr(program, name).items()}
+        for name in ("state_dict", "constants")
+    }
+    same = {
+        name: getattr(program, name) for name in ("graph", "graph_signature", "range_constraints", "module_call_graph")
+    }
+    return torch.export.ExportedProgram(program.graph_module, **same, **tensors)
 
 
 def _require_convertible(program: Any) -> None:
