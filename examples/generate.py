@@ -26,6 +26,8 @@ class Step(torch.nn.Module):
         self.model = model
 
     def forward(self, tokens, past):
+        for each in past:  # or else PyTorch gives some layers a length of their own, which the mask might not fit
+            torch._check(each.shape[2] == past[0].shape[2])
         cache = transformers.DynamicCache(zip(past[::2], past[1::2], strict=True))
         logits = self.model(tokens, past_key_values=cache, logits_to_keep=1).logits
         return logits, *(each for layer in cache.layers for each in (layer.keys, layer.values))

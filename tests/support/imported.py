@@ -95,7 +95,11 @@ def check_generation():
     import generate
 
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER, eos_token_id=None)).eval().half()
+    model = (
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**DECODER | {"num_hidden_layers": 2}, eos_token_id=None))
+        .eval()
+        .half()
+    )
     theirs = model.generate(torch.tensor([[5, 9, 70]]), max_new_tokens=4, do_sample=False)[0, 3:].tolist()
     warnings.simplefilter("error", tirx_cuda.FallbackWarning)
     assert list(generate.generate(model, [5, 9, 70], 4)) == theirs and len(set(theirs)) > 1
