@@ -32,6 +32,7 @@ from ...nvgpu.statements import (
     variable,
     when,
 )
+from ..core.host_values import kept
 from ..core.template import OutOfScope
 from ..core.workspace import workspace
 from .cost import Effort, Model, model_of
@@ -59,7 +60,9 @@ class StreamKScheduler(StaticScheduler):
         self.cta, self.raster, self._epilogue = cta, raster, epilogue
         count, steps = raster.count(), raster.steps
         self.clusters = cta.persistent_clusters(minimum(count, 1024) * ceil_div(minimum(steps, 4096), _LEAST_SHARE))
-        self._split = _bound("split_tiles", T.Select(cast(steps, "int32") <= _MOST_STEPS, count % self.clusters, 0))
+        # If TVM could prove it 0, it would drop the second kernel, and fail on unsigned differences of constants.
+        split = kept(T.Select(cast(steps, "int32") <= _MOST_STEPS, count % self.clusters, 0), "int32")
+        self._split = _bound("split_tiles", split)
         self._whole = _bound("whole_tiles", count - self._split)
         self._share = _bound("share", T.max(ceil_div(self._split * steps, self.clusters), _LEAST_SHARE))
         self._tile_bytes = 4 * math.prod(raster.tile)

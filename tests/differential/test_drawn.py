@@ -6,7 +6,7 @@ import pytest
 from support import drawn_calls, drawn_kernels, drawn_programs, simulated_gpu
 
 
-@pytest.mark.parametrize("seed", range(len(drawn_kernels.KINDS)))
+@pytest.mark.parametrize("seed", [*range(len(drawn_kernels.KINDS)), 280])
 def test_kernel(seed):
     drawn_kernels.check_kernel(seed)
 
