@@ -75,8 +75,8 @@ class AttentionOperands(Problem):
     def _check_sizes(self) -> None:
         if not self.heads or self.heads % self.kv_heads:
             raise InvalidArgumentError(
-                f"heads is {self.heads} and kv_heads is {self.kv_heads}, but must be a positive multiple of that. "
-                "Tensors are [batch, tokens, heads, depth]: pass .transpose(1, 2) of those with the heads first."
+                f"heads is {self.heads} and kv_heads is {self.kv_heads}, but heads must be a positive multiple of "
+                "that. Tensors are [batch, tokens, heads, depth]: pass .transpose(1, 2) of those with the heads first."
             )
         for name in ("depth", "value_depth"):
             if getattr(self, name) not in range(8, MOST_DEPTH + 1, 8):

@@ -13,6 +13,7 @@ from ..core.registry import remembered
 from ..core.template import OutOfScope, Template
 from ..core.workspace import workspace
 from ..gemm.cost import constants_of
+from .loader import require_images_fit
 from .problem import Conv
 
 _THREADS, _VECTOR = 256, 8  # each thread writes 16 bytes
@@ -44,9 +45,7 @@ class FoldingTemplate(Template[Conv, Any]):
         conv, inner, images = arguments.problem, folded(arguments.problem), arguments.extents["b"]
         walk, taps = conv.walks[-1], math.prod(inner.kernel)
         run = walk.taps * conv.channels
-        arguments.require(
-            images <= inner.most_images, f"This convolution takes at most {inner.most_images} images. Split the call."
-        )
+        require_images_fit(inner, images)  # before the copies are launched
 
         def of_x(row: Expr, column: Expr) -> tuple[Expr, Expr]:
             pixel = row % walk.outputs * walk.stride + column // conv.channels * walk.dilation - walk.padding[0]

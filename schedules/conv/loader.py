@@ -25,6 +25,12 @@ class ConvArguments(Arguments[Gemm]):
     images: Expr
 
 
+def require_images_fit(conv: Conv, images: Expr) -> None:
+    Arguments.require(
+        images <= conv.most_images, f"This convolution takes at most {conv.most_images} images. Split the call."
+    )
+
+
 def depth_of(conv: Conv) -> int:
     """The channels in a stage: the most that pad a tap by under a fifth."""
     return next((depth for depth in (64, 32) if 5 * conv.channels > 4 * ceil_div(conv.channels, depth) * depth), 16)

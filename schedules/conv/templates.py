@@ -24,7 +24,7 @@ from ..gemm.sm100.persistent import BlackwellConfig, BlackwellTemplate
 from ..gemm.sm100.split_k import BlackwellSplitConfig, BlackwellSplitKTemplate
 from ..gemm.template import GemmTemplate
 from .folding import FoldingTemplate
-from .loader import ConvArguments, Im2colLoader, depth_of, padded_channels
+from .loader import ConvArguments, Im2colLoader, depth_of, padded_channels, require_images_fit
 from .problem import Conv
 
 _MOST_STAGES = 16
@@ -78,9 +78,7 @@ class PortableConvConfig(PortableConfig):
 def _as_gemm(arguments: Arguments[Conv], gemm: Gemm) -> tuple[dict[str, Expr], dict[str, Tensor]]:
     """The GEMM's extents and tensors."""
     conv, images = arguments.problem, arguments.extents["b"]
-    arguments.require(
-        images <= conv.most_images, f"This convolution takes at most {conv.most_images} images. Split the call."
-    )
+    require_images_fit(conv, images)
     tensors = {"a": Tensor(arguments.tensors["x"].value)}
     for own, given in zip((gemm.b, *gemm.epilogue_inputs, gemm.out), conv.operands[1:], strict=True):
         tensor = arguments.tensors[given.name]

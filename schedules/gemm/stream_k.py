@@ -61,8 +61,7 @@ class StreamKScheduler(StaticScheduler):
         count, steps = raster.count(), raster.steps
         self.clusters = cta.persistent_clusters(minimum(count, 1024) * ceil_div(minimum(steps, 4096), _LEAST_SHARE))
         # If TVM could prove it 0, it would drop the second kernel, and fail on unsigned differences of constants.
-        split = kept(T.Select(cast(steps, "int32") <= _MOST_STEPS, count % self.clusters, 0), "int32")
-        self._split = _bound("split_tiles", split)
+        self._split = kept(T.Select(cast(steps, "int32") <= _MOST_STEPS, count % self.clusters, 0), "int32")
         self._whole = _bound("whole_tiles", count - self._split)
         self._share = _bound("share", T.max(ceil_div(self._split * steps, self.clusters), _LEAST_SHARE))
         self._tile_bytes = 4 * math.prod(raster.tile)

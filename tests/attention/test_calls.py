@@ -96,7 +96,7 @@ LENGTHS = np.zeros(2, np.int32)
     [
         ({"q": Q[0]}, r"q is \(8, 4, 64\), but it must be \[batch, queries, heads, depth\]"),
         ({"v": Q[:, :5]}, r"v is \(2, 5, 4, 64\).*here is \(2, 8, 4, value_depth\)"),
-        ({"k": Q[:, :, :3], "v": Q[:, :, :3]}, "must be a positive multiple"),
+        ({"k": Q[:, :, :3], "v": Q[:, :, :3]}, "heads must be a positive multiple"),
         (dict.fromkeys("qkv", Q[..., :20]), "depth is 20, but it must be a multiple of 8"),
         (dict.fromkeys("qkv", Q.astype("float32")), "dtype is 'float32'"),
         ({"k": Q.astype("bfloat16")}, "k is bfloat16, but here it must be float16"),

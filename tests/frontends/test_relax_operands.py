@@ -118,12 +118,10 @@ def test_collectives_pass_through_untouched():
 
 
 def test_an_operand_may_come_from_more_calls_than_pythons_stack_holds():
-    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((64, 64), "float16"))
-    with builder.function("main", [x]):
-        with builder.dataflow():
-            value = x
-            for _ in range(600):
-                value = builder.emit(relax.op.nn.softmax(value))
-            out = builder.emit_output(relax.op.matmul(x, relax.op.strided_slice(value, [1], [0], [32])))
-        builder.emit_func_output(out)
-    assert tirx_cuda.relax.report(builder.get(), "tirx_cuda/h100").share == 1
+    def body(builder, x):
+        value = x
+        for _ in range(600):
+            value = builder.emit(R.nn.softmax(value))
+        return R.matmul(x, R.strided_slice(value, [1], [0], [32]))
+
+    assert report(module(main=(body, ((64, 64), "float16"))), "tirx_cuda/h100").share == 1

@@ -181,7 +181,7 @@ FLOAT8 = Gemm(m=256, n=256, k=256, dtype=E4M3, b_layout="nk")
         (replace(DENSE, batch=2, b_layout="bkn", grouping="contiguous"), Main(launch_control=True), "b200", "group"),
         (scaled(256, 256, 256, epilogue=GATED), Main(), "b200", r"512 \+ 20 columns of TMEM"),
         (scaled(256, 256, 256), Main(tile_k=64), "b200", "it must be 128 or 256"),
-        (scaled(256, 256, 160, E2M3), None, "b200", "K is 160, but"),
+        (scaled(256, 256, 160, E2M3), None, "b200", "K is 160, but 6-bit operands need a multiple of 128"),
         (scaled(256, 256, 48, E2M1, "nvfp4"), None, "b200", "K is 48"),
         (scaled(256, 256, 256), None, "h100", "mx scales need tcgen05.mma"),
         (scaled(256, 256, 256), HopperConfig(), "h100", "mx scales need tcgen05.mma"),

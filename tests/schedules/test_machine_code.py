@@ -68,7 +68,7 @@ def test_the_suites_have_no_spill_and_no_serialised_wgmma(chip, problem):
 def test_nor_as_matmul_builds_them(chip, problem):
     """For any M and any strides, with the config that such an M shares."""
     problem = replace(problem, strided=True)
-    general = replace(problem, batch=None, m=problem.m if replace(problem, m=None).ragged_operands() else None)
+    general = matmul._generalized(problem)
     is_shared = matmul._has_varying_rows(problem, general, CHIPS[chip])
     plan = checked_plan(problem, CHIPS[chip], is_shared=is_shared)
     ranks = tuple(len(each.axes) for each in problem.operands)

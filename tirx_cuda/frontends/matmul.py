@@ -163,13 +163,7 @@ def _prepare(
     chip = simulated or chip_holding(tensors)
     if problem.is_empty or 0 in out_shape:
         return _Prepared(tuple, None, (), out_shape, problem.out_dtype)
-    # The kernel is for any M and batch, so that calls which get the same config share it.
-    general = replace(problem, m=None, batch=None)
-    if general.ragged_operands():
-        general = replace(problem, batch=None)
-    # Where K is the rows of both operands, as in a weight's gradient, it counts tokens, and so varies as M does.
-    if problem.k and (problem.a_layout[-1], problem.b_layout[-1]) == ("m", "n") and not problem.scale_depth:
-        general = replace(general, k=None)
+    general = _generalized(problem)
     is_shared = config is None and _has_varying_rows(problem, general, chip)
     plan = checked_plan(problem, chip, config, is_shared=is_shared)
     if any(why_not(general, each, chip) for _, each in plan.ranges):  # an author's template may need every extent
@@ -198,6 +192,17 @@ def _has_varying_rows(problem: Gemm, general: Gemm, chip: Chip) -> bool:
 def _free_axes(operand: Operand) -> str:
     """Those whose stride is not known to be 1."""
     return operand.axes[:-1] if operand.alignment > operand.size else operand.axes
+
+
+def _generalized(problem: Gemm) -> Gemm:
+    """The kernel is for any M and batch, so that calls which get the same config share it."""
+    general = replace(problem, m=None, batch=None)
+    if general.ragged_operands():
+        general = replace(problem, batch=None)
+    # Where K is the rows of both operands, as in a weight's gradient, it counts tokens, and so varies as M does.
+    if problem.k and (problem.a_layout[-1], problem.b_layout[-1]) == ("m", "n") and not problem.scale_depth:
+        general = replace(general, k=None)
+    return general
 
 
 @remembered

@@ -8,7 +8,7 @@ from ..backend.accumulators import TCGEN05_SCOPE
 from ..enums.nvvm import NVVMMemorySpace, Tcgen05WaitKind
 from ..ffi import TCGen05InstrDescriptorAttrs
 from ..nvgpu import fence_async_proxy
-from ..nvgpu.sm100.tmem import fence_after_sync, fence_before_sync
+from ..nvgpu.sm100.tmem import columns_to_allocate, synchronize
 from ..nvgpu.statements import Expr, assign, cast, nvvm, registers, select, variable, when
 from .product import Product, address_of
 
@@ -32,13 +32,6 @@ def _sums() -> Expr:
     return variable(nvvm.load_value(_barrier() + 8, dtype="uint32", space=NVVMMemorySpace.Shared), "sums")
 
 
-def _synchronize() -> None:
-    fence_before_sync()
-    nvvm.warp_sync()
-    nvvm.barrier(0)
-    fence_after_sync()
-
-
 class Tcgen05(Product):
     """A thread's own copy of the accumulator holds two things: whether there are sums, and the barrier's parity."""
 
@@ -46,14 +39,14 @@ class Tcgen05(Product):
 
     @property
     def columns(self) -> int:
-        return max(32, 1 << (self.n - 1).bit_length())
+        return columns_to_allocate(self.n)
 
     def clear(self, c: Any, thread: Expr) -> None:
         with when(thread < 32):
             nvvm.tcgen05_alloc(_barrier() + 8, self.columns)
         with when(thread == 0):
             nvvm.mbarrier_init(_barrier(), 1)
-        _synchronize()
+        synchronize()
         for place in range(2):
             assign(c[0, place], 0.0)
 
@@ -62,7 +55,7 @@ class Tcgen05(Product):
         types: dict[str, Any] = {"d_dtype": "float32", "a_dtype": self.dtype, "b_dtype": self.dtype}
         attrs = TCGen05InstrDescriptorAttrs(**types, M=self.m, N=self.n, K=2 * self.chunk, trans_a=False, trans_b=False)
         fence_async_proxy()
-        _synchronize()  # TVM's own barrier came before the fence
+        synchronize()  # TVM's own barrier came before the fence
         with when(thread == 0):
             sums = _sums()
             for step, matrices in enumerate(self.descriptors(100, *placed)):
@@ -73,14 +66,14 @@ class Tcgen05(Product):
         assign(parity, 1 - parity)
 
     def store(self, c: Any, out: Any, thread: Expr) -> None:
-        _synchronize()
+        synchronize()
         sums, row = _sums(), registers(_LOADED_COLUMNS, "float32", "row")
         for first in range(0, self.n, _LOADED_COLUMNS):
             nvvm.tcgen05_ld(row, sums + cast((thread // 32 * 32 << 16) + first, "uint32"))
             nvvm.tcgen05_wait(row, kind=Tcgen05WaitKind.LOAD)
             for at in range(_LOADED_COLUMNS):
                 assign(out[thread, first + at], select(c[0, 0] > 0, row[at], cast(0, "float32")))
-        _synchronize()
+        synchronize()
         with when(thread < 32):
             nvvm.tcgen05_dealloc(sums, self.columns)
         with when(thread == 0):

@@ -56,16 +56,16 @@ class TensorMemory(Piece):
     def allocated(self) -> Iterator[None]:
         """For all threads. Call `pdl_launch_dependents` only inside: an earlier next grid could take TMEM and hang."""
         self._is_allocated = True
-        columns = max(32, 1 << (self.columns - 1).bit_length())
+        columns = columns_to_allocate(self.columns)
         with when(self.cta.warp == 0):
             nvvm.tcgen05_alloc(self._slot, columns, group=self.group)
             nvvm.tcgen05_relinquish_alloc_permit(group=self.group)
-        self._synchronize()
+        synchronize(pair=self.pair)
         T.Bind(nvvm.load_value(self._slot, dtype="uint32", space=NVVMMemorySpace.Shared), var=self._base)
         for address, start in self._starts.items():
             T.Bind(self._base + cast(start, "uint32"), var=address)
         yield
-        self._synchronize()
+        synchronize(pair=self.pair)
         with when(self.cta.warp == 0):
             nvvm.tcgen05_dealloc(self._base, columns, group=self.group)
 
@@ -78,14 +78,21 @@ class TensorMemory(Piece):
         reader.wait()
         fence_after_sync()
 
-    def _synchronize(self) -> None:
-        fence_before_sync()
-        nvvm.warp_sync()
-        nvvm.barrier(0)
-        if self.pair:  # no other cluster meets here: a CTA that waits while it holds the memory can block its peers
-            nvvm.cluster_arrive(relaxed=True, aligned=False)
-            nvvm.cluster_wait(aligned=False)
-        fence_after_sync()
+
+def columns_to_allocate(used: int) -> int:
+    """`tcgen05.alloc` takes a power of two, from 32 on."""
+    return max(32, 1 << (used - 1).bit_length())
+
+
+def synchronize(*, pair: bool = False) -> None:
+    """A barrier of all threads, which also orders their work on TMEM."""
+    fence_before_sync()
+    nvvm.warp_sync()
+    nvvm.barrier(0)
+    if pair:  # no other cluster meets here: a CTA that waits while it holds the memory can block its peers
+        nvvm.cluster_arrive(relaxed=True, aligned=False)
+        nvvm.cluster_wait(aligned=False)
+    fence_after_sync()
 
 
 def fence_before_sync() -> None:

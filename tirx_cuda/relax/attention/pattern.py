@@ -71,10 +71,10 @@ def why_no_kernel(problem: Attention, chip: Chip) -> str | None:
 @functools.lru_cache(maxsize=4096)
 def _softmax_axis(func: Any) -> int | None:
     """If it is just what TOPI makes of a softmax. Where a length is a sum, its terms come as numbers."""
-    if func is None or [at for at, each in enumerate(func.params) if tirx.is_buffer_var(each)] != [
-        0,
-        len(func.params) - 1,
-    ]:
+    if func is None:
+        return None
+    buffers = [at for at, each in enumerate(func.params) if tirx.is_buffer_var(each)]
+    if buffers != [0, len(func.params) - 1]:
         return None
     if not any(block.name_hint.startswith("T_softmax") for block in find(tvm.s_tir.SBlock, func.body)):
         return None
