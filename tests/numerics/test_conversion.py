@@ -39,8 +39,16 @@ def around_ties(result, source):
 def test_float_to_float(result, source):
     a = np.concatenate([*operand_bits(source, 1, 100), around_ties(result, source)])
     for rounding in (*ROUNDINGS, "rna"):
+        if (result, source, rounding) == (TF32, F32, "rna"):
+            a = a[~source.is_nan(a)]  # the next test has these
         expected = [rounded(result, x, rounding) for x in values(source, a)]
         assert_same_values(result, convert(result, source, a, rounding=rounding), expected, a)
+
+
+def test_rna_only_masks_a_nan():
+    """As in the SASS of cvt.rna.tf32.f32, so a NaN whose payload is all in the low bits becomes an infinity."""
+    a = np.array([0x7FC00000, 0xFFFFFFFF, 0x7F800001], np.uint32)
+    assert convert(TF32, F32, a, rounding="rna").tolist() == [0x7FC00000, 0xFFFFE000, 0x7F800000]
 
 
 @pytest.mark.parametrize("result", [F16, BF16, TF32, *NARROW], ids=str)

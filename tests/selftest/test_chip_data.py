@@ -16,8 +16,7 @@ from tirx_cuda.selftest.recordings import Recording
 RECORDINGS = sorted(Path(__file__).parents[1].glob("data/chips/*.npz"))
 
 
-@pytest.mark.skipif(not RECORDINGS, reason="no chip has been recorded yet")
-@pytest.mark.parametrize("path", RECORDINGS or [None], ids=lambda path: path and path.stem)
+@pytest.mark.parametrize("path", RECORDINGS, ids=lambda path: path.stem)
 def test_the_simulator_does_what_the_chip_did(path):
     recording = Recording.load(path)
     assert recording.device.startswith("NVIDIA"), "a rehearsal is no recording of a chip"
@@ -27,8 +26,7 @@ def test_the_simulator_does_what_the_chip_did(path):
 @pytest.mark.parametrize("name", ["backend/constants.jsonl", "planning/shipped.jsonl"])
 def test_nothing_that_ships_comes_from_a_rehearsal(name):
     lines = Path(tirx_cuda.__file__).parent.joinpath(name).read_text(encoding="utf-8").splitlines()
-    if not lines:
-        pytest.skip("nothing has been measured on a chip yet")
+    assert lines
     assert [line for line in lines if not json.loads(line)["device"].startswith("NVIDIA")] == []
 
 

@@ -44,7 +44,12 @@ def fma(
 
 
 def div(fmt: Format, a: Bits, b: Bits, *, rounding: str = "rn", ftz: bool = False) -> Bits:
-    return _compute(_DIV, fmt, (a, b), rounding, ftz)
+    """With `ftz`, a quotient below the smallest normal number is flushed even if it would round up to that number."""
+    quotient = _compute(_DIV, fmt, (a, b), rounding, ftz)
+    if not ftz or rounding == "rz":
+        return quotient
+    truncated = _compute(_DIV, fmt, (a, b), "rz", ftz)
+    return np.where(truncated & fmt.magnitude_mask == 0, truncated, quotient)
 
 
 def rcp(fmt: Format, a: Bits, *, rounding: str = "rn", ftz: bool = False) -> Bits:
@@ -99,7 +104,8 @@ def _compute(
         check_rounding(rounding)
         bits = operation.rounded(fmt, rounding, *[fmt.view(operand).astype(np.float64) for operand in operands])
     if fmt is F64:
-        bits = pass_on_nans(bits, operands)
+        # Division is a routine that looks at the dividend first. The other operations look at their first operand last.
+        bits = pass_on_nans(bits, operands if operation is _DIV else (*operands[1:], operands[0]))
     return apply_modifiers(fmt, bits, ftz, sat, relu)
 
 

@@ -92,4 +92,4 @@ def _extreme(
         best = best | ((operands[0] ^ operands[1]) & fmt.sign_mask)
     if is_nan.any():
         best = np.where(is_nan, encode(fmt, np.nan), best)
-    return pass_on_nans(best, operands) if fmt is F64 else best
+    return pass_on_nans(best, operands[::-1]) if fmt is F64 else best

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .formats import BF16, F16, F32, F64, Bits, Format, Values, quietly
+from .formats import BF16, F16, F32, F64, TF32, Bits, Format, Values, quietly
 from .rounding import apply_modifiers, check_rounding, encode, encode_inexact, two_sum, with_chip_nans
 
 _TO_WHOLE = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}
@@ -46,6 +46,8 @@ def convert(
         bits = encode(result, source.decode(a), rounding=rounding, satfinite=satfinite, noise=noise)
         if (result, source) in _PAYLOAD_CASTS:
             bits = np.where(source.is_nan(a), convert(result, source, a), bits)
+        elif rounding == "rna" and (result, source) == (TF32, F32):  # the chip only masks a NaN
+            bits = np.where(source.is_nan(a), a & (result.sign_mask | result.magnitude_mask), bits)
     return apply_modifiers(result, bits, ftz and result is F32, sat, relu)
 
 
