@@ -66,6 +66,16 @@ class Float8(Floats, ByteWeights):
     def random_codes(self, generator: np.random.Generator, shape: Sequence[int], exact: bool) -> Array:
         return self.random(generator, shape, exact).view(np.uint8)
 
+    def random_groups(
+        self, generator: np.random.Generator, shape: Sequence[int], dtype: str, exact: bool
+    ) -> list[Array]:
+        """The scales have four more bits than `dtype`, so the decoder's low product is exact.
+
+        With longer scales, a weight very near a tie may round the other way than in the reference.
+        """
+        (scales,), steps = super().random_groups(generator, shape, dtype, exact), 16 << ml_dtypes.finfo(dtype).nmant
+        return [np.round(scales * steps) / steps]
+
     def factors(self, groups: Sequence[Sequence[Expr]], index: int, dtype: str) -> Factors:
         """Split each scale into a sum of two 16-bit floats, so that its rounding error is negligible."""
         if not groups:
