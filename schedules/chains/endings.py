@@ -99,6 +99,8 @@ class _ChainOutput(PartialSums):
         self._chain, self._parts, self._sizes = chain, arguments.parts, _shared_tensors(chain, spec)
         self._shared = {name: cta.allocate(size, 16) for name, size in self._sizes.items()}
         self._rows = _rows_per_cta(chain, spec)
+        # One tile holds the whole result without padding, since a step's vectors may then cross its rows.
+        self._pitch = spec.model.sizes.n if chain.is_one_tile else spec.tiling.n
 
     def before_wait(self) -> None:
         """Prefetch the small inputs of the steps, such as a norm's weights, which would otherwise come from DRAM."""
@@ -158,17 +160,17 @@ class _ChainOutput(PartialSums):
                 if self._chain.is_operand(result):
                     nvvm.store(spec.store.row_address(arguments, work, row, column), words)
                 if self._chain.readers(result):
-                    offset = (own_row * spec.tiling.n + column) * gemm.out.size
+                    offset = (own_row * self._pitch + column) * gemm.out.size
                     nvvm.store(self._shared[""] + cast(offset, "uint32"), words, space=SHARED)
 
     def _tile_memory(self, gemm: Gemm, work: WorkTile, first_row: Expr) -> Memory:
-        size, tile_n = gemm.out.size, self._spec.tiling.n
-        start = self._shared[""] - cast((first_row * tile_n + work.column) * size, "uint32")
-        return _TileMemory(start, SHARED, row_bytes=(gemm.n or 0) * size, tile_bytes=tile_n * size)
+        size, pitch = gemm.out.size, self._pitch
+        start = self._shared[""] - cast((first_row * pitch + work.column) * size, "uint32")
+        return _TileMemory(start, SHARED, row_bytes=(gemm.n or 0) * size, tile_bytes=pitch * size)
 
     def _runs(self, gemm: Gemm, work: WorkTile, first_row: Expr) -> Runs:
         def place(run: Expr) -> tuple[Expr, Expr]:
             length = minimum(self._spec.tiling.n, work.column_end - work.column)
             return (first_row + run) * gemm.n + work.column, select(first_row + run < gemm.m, length, 0)
 
-        return Runs(self._rows, self._spec.tiling.n, place)
+        return Runs(self._rows, self._spec.tiling.n, place, math.gcd(gemm.n or 0, self._spec.tiling.n))

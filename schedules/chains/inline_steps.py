@@ -49,6 +49,7 @@ class Runs(NamedTuple):
     number: int
     length: int
     place: Callable[[Expr], tuple[Expr, Expr]]
+    alignment: int  # it divides every run's start and length, so a vector of this many elements stays in one run
 
 
 def run_step(step: Step, team: Team, memories: Mapping[str, Memory], runs: Runs | None = None) -> None:
@@ -61,7 +62,7 @@ def run_step(step: Step, team: Team, memories: Mapping[str, Memory], runs: Runs 
     writer = ProgramWriter(arguments, step.problem.program)
     writer.parameters = own
     total = step.problem.count(step.problem.program.row_count * step.problem.program.column_count)
-    runs = runs or Runs(1, total, lambda _: (0, total))
+    runs = runs or Runs(1, total, lambda _: (0, total), total)
     (_reduce_rows if step.problem.program.collectives else _map_vectors)(step, writer, team, runs)
 
 
@@ -83,7 +84,7 @@ def _items(step: Step, wanted: int) -> int:
 
 
 def _map_vectors(step: Step, writer: ProgramWriter, team: Team, runs: Runs) -> None:
-    lanes = math.gcd(vector_lanes(step), runs.length)
+    lanes = math.gcd(vector_lanes(step), runs.alignment)
     vector, points = writer.expansion.vectors("vector", step.problem.program.rows, lanes)
     stores = writer.vectorize(writer.expansion.expand(writer.stores, list(map(Row, points))))
     rounds = ceil_div(runs.number * runs.length // lanes, team.threads)

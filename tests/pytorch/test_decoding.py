@@ -24,6 +24,10 @@ def test_steps_update_their_state_in_place():
     assert "An index of aten.index_copy.default at decoding.py" in printed
 
 
+def test_a_chain_takes_a_projection_of_any_width():
+    simulate(decoding.__file__, "chains_of_odd_widths")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("case", "chip"), SLOW)
 def test_it_matches_pytorch_on_the_simulated_gpu(case, chip):

@@ -235,6 +235,24 @@ def check_chains(first, count):
     assert chained >= int(count) // 3
 
 
+class Flattening(torch.nn.Linear):
+    """A projection whose result is read as one vector, so a step's wide loads may cross its rows."""
+
+    def forward(self, x, is_whole):
+        y = super().forward(x)
+        return (y.flatten().softmax(0),) if is_whole else (y, y.flatten().sin())
+
+
+def check_chains_of_odd_widths():
+    for rows, width, is_whole in ((8, 7, False), (4, 134, False), (2, 12, True), (8, 7, True)):
+        torch.manual_seed(width)
+        model, x = Flattening(64, width).half(), torch.randn(rows, 64).half()
+        executable = built(torch.export.export(model, (x, is_whole)))[0]
+        assert "chain_" in executable.mod["as_text"]()
+        for ours, theirs in zip(main_of(executable)(on_gpu(x)), model.double()(x.double(), is_whole), strict=True):
+            assert_near(ours.numpy().astype(float), theirs, 0.005)
+
+
 class Counting(torch.nn.Module):
     """It returns its states before and after their updates, and swaps two of them."""
 
