@@ -1,122 +1,120 @@
-"""Compares the cost model's first choice with the profiler's best config, on random shapes. No GPU is needed.
+"""Compares the cost model with the times in FILE, which config_times.py wrote. No GPU is needed.
 
-Each shape's shortlist is profiled, and the times are cached in FILE, which must be deleted after a change to a kernel
-or to the profiler. `--fit` prints rows for schedules/gemm/cost.csv, fitted to the shapes of seed 0. Evaluate them on
-another seed.
+`--fit` prints rows for schedules/gemm/cost.csv. Every fourth random problem is held out of the fit.
 """
 
 import itertools
-import json
-import math
-import random
 import statistics
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
+from drawn_gemms import read_times, suite_problems
 
-from tirx_cuda import Epilogue, Gemm
 from tirx_cuda.backend.chips import Chip
 from tirx_cuda.backend.targets import CHIPS
-from tirx_cuda.cli.options import brief
-from tirx_cuda.planning.choice import ranking, shortlist
-from tirx_cuda.schedules.core.registry import legal_configs, template_of
-from tirx_cuda.schedules.core.template import Config
+from tirx_cuda.schedules.core.problem import Problem
+from tirx_cuda.schedules.core.registry import template_of
 from tirx_cuda.schedules.gemm.cost import Constants, constants_of
 from tirx_cuda.schedules.gemm.presets.template import Preset
-from tirx_cuda.tuning.builds import Compilation, Profiling
+from tirx_cuda.schedules.gemm.spec import GemmSpec
 
-Times = dict[Config, float]
-_FLOAT8 = {"dtype": "float8_e4m3fn", "a_scale": "row", "b_scale": "row"}
-_MOST_FLOPS = 4e11  # so that a profile takes seconds
-_STEPS = (2, 1.4, 1.15, 1.05)
-# Regularization: the loss for moving a constant by a factor of e. It pins the constants that the shapes do not
+Case = dict[GemmSpec, float]  # the seconds of one problem's kernels
+_HELD_OUT = 4
+_SHARED_WEIGHT = 0.5
+_SOFTNESS = 0.02  # estimates that differ by this fraction count as nearly tied
+# Regularization: the error for moving a constant by a factor of e. It pins the constants that the shapes do not
 # constrain.
-_DRIFT = 0.002
+_DRIFT = 0.005
+_NEWTON_STEPS, _DAMPINGS, _STEPS = 6, (0, 1e-4, 1e-3), (0.3, 0.15, 0.05)
 
 
-def drawn_problems(chip: Chip, seed: int) -> Iterator[Gemm]:
-    """Yield random GEMMs. Half are plain, and the rest cycle through the variants. M is log-uniform from 1 to 8192."""
-    draw = random.Random(f"{chip.name} {seed}")
-    kinds = [{"epilogue": Epilogue.named(bias="bfloat16", activation="gelu")}, _FLOAT8 if chip.has_float8 else {}]
-    if chip.has_wgmma or chip.has_tcgen05:
-        kinds.append({"batch": 16, "grouping": "contiguous", "b_layout": "bnk"})
-        kinds.append(
-            {"b_dtype": "int4", "b_scale": "1x128"} if chip.has_wgmma else _FLOAT8 | {"a_scale": "mx", "b_scale": "mx"}
-        )
-    if chip.has_tcgen05:
-        kinds.append({"dtype": "float4_e2m1fn", "a_scale": "nvfp4", "b_scale": "nvfp4"})
-    for index, kind in enumerate(itertools.cycle([variant for other in kinds for variant in ({}, other)])):
-        is_large = "batch" in kind or "nvfp4" in kind.values()
-        octave = (2, 6) if "b_dtype" in kind else (9, 13) if is_large else [(0, 6), (6, 9), (9, 13)][index % 3]
-        m, n, k = math.inf, 1, 1
-        while 2 * m * n * k > _MOST_FLOPS:
-            m, n, k = round(2 ** draw.uniform(*octave)), *(128 * round(2 ** draw.uniform(2.5, 7)) for _ in range(2))
-        yield Gemm(m=m, n=n, k=k, **{"b_layout": "nk"} | kind)
+def cases_in(file: Path, chip: Chip) -> dict[Problem, Case]:
+    cases = dict[Problem, Case]()
+    for problem, times in read_times(file, chip).items():
+        for config, seconds in times.items():
+            if isinstance(preset := template_of(config), Preset):
+                cases.setdefault(problem, {})[preset.spec(problem, config, chip)] = seconds
+    return cases
 
 
-def profiled(problem: Gemm, chip: Chip, top: int, file: Path) -> Times:
-    """Return the profiled times of the shortlist, and of any other configs that the file has."""
-    key, lines = f"{chip.name} {problem.key()}", file.read_bytes().splitlines() if file.exists() else []
-    known = {config: seconds for of, config, seconds in map(json.loads, lines) if of == key}
-    for config in (config for config in shortlist(problem, problem, chip, top) if repr(config) not in known):
-        known[repr(config)] = seconds = Profiling(Compilation(problem, chip, config), problem.placeholders)()
-        with file.open("a", encoding="utf-8") as out:
-            out.write(json.dumps([key, repr(config), seconds]) + "\n")
-    return {config: known[repr(config)] for config in legal_configs(problem, chip) if repr(config) in known}
+def estimates(case: Case, constants: Constants) -> list[float]:
+    for spec in case:
+        spec.model.constants = constants
+    return [spec.seconds() for spec in case]
 
 
-def fit(cases: dict[Gemm, Times], chip: Chip) -> Constants:
-    """Fit the constants by coordinate descent. An error that all configs of a shape share has a low weight."""
-    start = constants_of(chip)[0]
-    specs = {
-        problem: {
-            preset.spec(problem, config, chip): seconds
-            for config, seconds in times.items()
-            if isinstance(preset := template_of(config), Preset)
-        }
-        for problem, times in cases.items()
-    }
+def regret(case: Case, constants: Constants) -> float:
+    """The time of the config with the best estimate, over the best time."""
+    return min(zip(estimates(case, constants), case.values(), strict=True))[1] / min(case.values())
 
-    def loss(constants: Constants) -> float:
-        losses = []
-        for times in specs.values():
-            for spec in times:
-                spec.model.constants = constants
-            errors = [math.log(spec.seconds() / seconds) for spec, seconds in times.items()]
-            shared = statistics.median(errors)
-            losses.append(0.2 * abs(shared) + statistics.fmean(abs(error - shared) for error in errors))
-        drift = statistics.fmean(math.log(new / old) ** 2 for new, old in zip(constants, start, strict=True))
-        return statistics.fmean(losses) + _DRIFT * drift
 
-    best, least = start, loss(start)
-    for step, _, name, sign in itertools.product(_STEPS, range(3), start._fields, (1, -1)):
-        while (value := loss(trial := best._replace(**{name: getattr(best, name) * step**sign}))) < least:
-            best, least = trial, value
-    return best
+def residuals(case: Case, constants: Constants) -> np.ndarray:
+    """The errors of the estimates' logarithms. The error that all configs share counts less, as do slow configs."""
+    times = np.array(list(case.values()))
+    errors, weights = np.log(estimates(case, constants) / times), (times.min() / times) ** 2
+    shared = np.average(errors, weights=weights)
+    return (errors - shared * (1 - _SHARED_WEIGHT)) * np.sqrt(weights / weights.sum())
+
+
+def smoothed_regret(case: Case, constants: Constants) -> float:
+    estimated, times = np.array(estimates(case, constants)), np.array(list(case.values()))
+    return np.average(np.log(times / times.min()), weights=(estimated.min() / estimated) ** (1 / _SOFTNESS))
+
+
+def fit(cases: Sequence[Case], start: Constants) -> Constants:
+    """Fit the constants' logarithms to the times by damped Gauss-Newton steps, and then one by one to the choices."""
+
+    def at(point: np.ndarray) -> Constants:
+        return Constants(*(np.array(start) * np.exp(point)).tolist())
+
+    def errors(point: np.ndarray) -> np.ndarray:
+        stacked = np.concatenate([residuals(case, at(point)) for case in cases]) / np.sqrt(len(cases))
+        return np.concatenate([stacked, _DRIFT * point])
+
+    def loss(point: np.ndarray) -> float:
+        regrets = statistics.fmean(smoothed_regret(case, at(point)) for case in cases)
+        return np.linalg.norm(errors(point)) + regrets
+
+    point, axes = np.zeros(len(start)), np.eye(len(start))
+    for _ in range(_NEWTON_STEPS):
+        here = errors(point)
+        slopes = np.stack([(errors(point + 0.03 * axis) - here) / 0.03 for axis in axes], 1)
+        trials = (point - np.linalg.solve(slopes.T @ slopes + damping * axes, slopes.T @ here) for damping in _DAMPINGS)
+        point = min([point, *trials], key=lambda trial: np.linalg.norm(errors(trial)))
+    least = loss(point)
+    for step, axis, sign in itertools.product(_STEPS, axes, (1, -1)):
+        while (value := loss(trial := point + sign * step * axis)) < least:
+            point, least = trial, value
+    return at(point)
 
 
 def main(
     file: Path,
     target: Annotated[str, typer.Option(help="h100, b200 or a100.")] = "h100",
-    seed: int = 1,
-    shapes: int = 20,
-    top: Annotated[int, typer.Option(help="How many of each shape's configs to profile.")] = 10,
     fits: Annotated[bool, typer.Option("--fit")] = False,
 ) -> None:
-    chip, cases, losses = CHIPS[target], {}, []
-    for problem in itertools.islice(drawn_problems(chip, 0 if fits else seed), shapes):
-        times = cases[problem] = profiled(problem, chip, top, file)
-        (estimate, chosen), best = ranking(problem, chip)[0], min(times, key=times.__getitem__)
-        losses.append(times[chosen] / times[best])
-        print(f"{problem.describe()}: {losses[-1]:.3f} of the best, estimated at {estimate / times[chosen]:.2f} of it")
-        print(f"    {brief(chosen)}\n    {brief(best)}", flush=True)
-    print(
-        f"The first choice takes {statistics.geometric_mean(losses):.3f} of the best, and {max(losses):.3f} at worst."
-    )
-    for name, value in fit(cases, chip)._asdict().items() if fits else ():
-        print(f"{name},{chip.arch},{value:.3g}")
+    chip = CHIPS[target]
+    cases, shipped, suites = cases_in(file, chip), constants_of(chip)[0], suite_problems(chip)
+    held_out = [case for problem, case in cases.items() if problem not in suites][_HELD_OUT - 1 :: _HELD_OUT]
+    fitted = [case for case in cases.values() if case not in held_out]
+    constants = fit(fitted, shipped) if fits else shipped
+    for name, part in (("fitted", fitted), ("held-out", held_out)):
+        regrets = [regret(case, constants) for case in part]
+        errors = [
+            abs(estimate / seconds - 1)
+            for case in part
+            for estimate, seconds in zip(estimates(case, constants), case.values(), strict=True)
+        ]
+        print(
+            f"On {len(part)} {name} problems, the first choice takes {statistics.geometric_mean(regrets):.3f} of the "
+            f"best, and {max(regrets):.2f} at worst. {len(errors)} estimates err by {statistics.fmean(errors):.1%}."
+        )
+    for name, old, new in zip(shipped._fields, shipped, constants, strict=True):
+        if new != old:
+            print(f"{name},{chip.arch},{new:.3g}")
 
 
 if __name__ == "__main__":

@@ -72,13 +72,15 @@ class PortableAttentionTemplate(AttentionTemplate[PortableAttentionConfig]):
         cta.allocate(max(0, merge_bytes(tiling, config.warps_n) - cta.shared_bytes), 16)
         scheduler = Scheduler(cta, arguments, tiling, chip, split_keys=config.split_keys, persistent=False)
 
-        def prefetch() -> None:
-            if config.tile_m == _ROWS and problem.query_layout == "dense" and problem.layout_of_keys.can_prefetch:
-                for work in scheduler.own_tile(is_early=True):
-                    stages.prefetch(work)
-
+        prefetches = config.tile_m == _ROWS and problem.query_layout == "dense" and problem.layout_of_keys.can_prefetch
         with self.splitting(arguments, config, scheduler) as partials, cta.launch(scheduler.grid):
-            self.follow_previous_kernel(cta, config, prefetch)
+            if config.dependent_launch:
+                for work in scheduler.own_tile(is_early=True) if prefetches else ():
+                    stages.prefetch(work)
+                cta.pdl_wait()
+                # The next projection can prefetch while this kernel waits on latencies. Before the wait, several
+                # kernels would queue up, and crowd onto the same SMs.
+                cta.pdl_launch_dependents()
             for work in scheduler.own_tile():
                 _attend(cta, arguments, config, stages, work, partials)
 

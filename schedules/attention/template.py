@@ -3,7 +3,7 @@
 import contextlib
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -75,10 +75,9 @@ class AttentionTemplate(Template[Attention, ConfigT]):
         )
 
     @staticmethod
-    def follow_previous_kernel(cta: Cta, config: AttentionConfig, meanwhile: Callable[[], None] = lambda: None) -> None:
+    def follow_previous_kernel(cta: Cta, config: AttentionConfig) -> None:
         if config.dependent_launch:
             cta.pdl_launch_dependents()
-            meanwhile()
             cta.pdl_wait()
 
     def kernel_count(self, problem: Attention, config: ConfigT) -> int:

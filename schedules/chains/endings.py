@@ -12,10 +12,9 @@ from ...nvgpu.statements import Expr, all_of, cast, ceil_div, minimum, nvvm, sel
 from ..core.arguments import Arguments
 from ..core.template import OutOfScope
 from ..gemm.codegen.tile_schedulers import WorkTile
-from ..gemm.cost import CostBreakdown
 from ..gemm.problem import Gemm
 from ..gemm.reductions.split_k import PartialSums, SplitK
-from ..gemm.resources import Allocation, Resources, ctas_in_shared_memory
+from ..gemm.resources import Allocation, Resources
 from ..gemm.spec import GemmSpec, TileOutput
 from ..rows.codegen.emitter import Memory
 from .inline_steps import SHARED, Runs, Team, copy_out, run_step, vector_lanes
@@ -25,7 +24,7 @@ from .steps import Chain, Product
 _TEAM_BARRIER, _STEP_THREADS, _STEP_REGISTERS = 10, 128, 64
 _STATIC_BYTES = 1024  # the partial sums of the steps' reductions, rounded up to the alignment of the stages
 _MAX_PREFETCH_BYTES = 32 << 10
-_STEP_CYCLES, _LATE_START_CYCLES = 500, 2500  # fitted to the profiler
+_STEP_CYCLES = 500  # fitted to the profiler
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +51,6 @@ class ChainEnding(SplitK):
             for step in chain.readers(result):
                 if tiling.n % (block := math.lcm(step.block_of(result), vector_lanes(step))):
                     yield f"tile_n is {tiling.n}, but a step needs whole runs of {block} columns"
-
-    def cost(self, spec: GemmSpec) -> CostBreakdown:
-        """A chain stands between short kernels. If it fills its SMs, neither it nor the next one starts early."""
-        cost = super().cost(spec)
-        ctas_per_sm = ceil_div(spec.model.tiles(*spec.tiling.tile) * self.splits, spec.model.usable_sms(self.ctas))
-        is_filling = ctas_in_shared_memory(spec.chip, spec.shared_bytes) <= ctas_per_sm
-        return cost._replace(ending=cost.ending + _LATE_START_CYCLES * is_filling)
 
     def other_seconds(self, spec: GemmSpec) -> float:
         steps = len(self.chain.after) if self.chain.is_one_tile else bool(self.chain.after)

@@ -25,7 +25,10 @@ from .row_sums import RowSums
 
 @dataclass(frozen=True, kw_only=True)
 class ChoiceTiles(SchedulerPart):
-    """Each CTA has one tile of one choice's row. A kernel that follows the router cannot know its experts early."""
+    """Each CTA has one tile of one choice's row. A kernel that follows the router cannot know its experts early.
+
+    The kernel after that one can, since a GEMM releases the next kernel only after its own wait.
+    """
 
     choices: Choices
     follows_router: bool
@@ -42,10 +45,6 @@ class ChoiceTiles(SchedulerPart):
 
     def prefetches_weights(self, spec: GemmSpec, scheduler: TileScheduler) -> bool:
         return not self.follows_router
-
-    @property
-    def triggers_after_wait(self) -> bool:
-        return self.follows_router
 
 
 class _ChoiceScheduler(TileScheduler):

@@ -1,4 +1,6 @@
-"""The cost model that all GEMM templates share. Its constants, in cost.csv, are fitted to the profiler."""
+"""The cost model that all GEMM templates share. Its constants, in cost.csv, are fitted to measured times for
+Hopper, and to the profiler for Blackwell.
+"""
 
 import functools
 import math
@@ -17,7 +19,7 @@ from .problem import Gemm
 
 SHARED_RATE = 128  # shared memory's bytes per cycle per SM
 _L2_BUS = 64  # the L2's bytes per cycle per SM at which the rates give its power
-_FEW_SMS = 0.5
+_SECTOR_BYTES, _SMS_PER_GPC = 32, 16
 _INSTRUCTIONS = {"erf": 9, "tanh": 14, "exp": 5, "sigmoid": 9, "log": 20, "pow": 60, "sqrt": 8, "rsqrt": 4}
 
 
@@ -25,19 +27,31 @@ class Constants(NamedTuple):
     """The fitted constants. Times are in SM cycles."""
 
     sharpness: float  # the exponent of the smooth maximum in `overlapped`
+    memory_sharpness: float  # the same, between the memory system and the SMs
     l2_efficiency: float  # the achieved fraction of the profiler's L2 bandwidth
     dram_efficiency: float
+    power: float  # the power drawn, relative to the profiler's
+    few_sms: float  # the share of the SMs that can just keep DRAM busy
+    filled_byte: float  # a byte that TMA fills with zeros, in bytes of L2 traffic
+    multicast_byte: float  # a byte that a CTA gets from another's load, in bytes of L2 traffic
+    repeated_byte: float  # a byte that another SM of the GPC requests too
+    misaligned_byte: float  # the extra traffic for a byte of an operand whose rows do not start at a sector
     start: float  # from the launch to the first MMA
     cluster_start: float
     hidden_start: float  # what PDL saves, if the CTA can start beside the previous kernel's
+    late_start: float  # what a large cluster loses by releasing the next kernel only as it exits
+    crowding: float  # how much longer a mainloop takes if PDL may put more of its CTAs on an SM than are needed
     restart: float  # from the exit of a CTA until the next one's first MMA
     round_trip: float  # from the release of a stage until it is full again
+    multicast_trip: float  # what it adds if both CTAs of a cluster must release the stage
     stage_barriers: float  # the barrier cost per stage that no MMA hides
     least_step: float  # the minimum time of a step, set by the producer's or the consumer's instructions
     tma_row: float
     scale_tile: float  # the copy of one scale tile to TMEM
     promotion: float  # the wait for a wgmma before promotion. `promoted_column` is the cost per column.
     promoted_column: float
+    loaded_scale: float  # the cost per column where each thread loads its own block scales
+    mma_sync_stalls: float  # the cycles per instruction of the mainloop that decodes weights for mma.sync
     decode: float  # per element of K in a block of weights
     decode_wait: float  # the wait for the loads of a block of weights and its scales
     epilogue: float  # the fixed cost of a tile's epilogue
@@ -47,8 +61,13 @@ class Constants(NamedTuple):
     stored_byte: float
     lone_epilogue: float  # how much faster two warpgroups are than one
     exchange: float  # the fixed cost of exchanging split-K's partial sums
-    exchanged_output: float
-    row_input: float  # split-K's wait for epilogue inputs, per output of a CTA
+    cluster_exchange: float  # what a cluster's barriers add to that
+    exchange_round: float  # a round in which each thread adds and stores four outputs
+    remote_sum: float  # what each CTA of the cluster adds to a round
+    row_input: float  # what the epilogue's inputs add to a round
+    row_instruction: float  # what each instruction adds to a round
+    grouped_split: float  # what split-K loses where groups leave some of its CTAs without a tile
+    unshared: float  # the extra L2 traffic where CTAs are at different places along K
     written_sum: float
     fixup: float  # the fixed cost of stream-K's fix-up kernel
     partial_byte: float  # per byte of partial sums that one SM adds in the fix-up
@@ -89,6 +108,14 @@ class CostBreakdown(NamedTuple):
     outputs: float  # the outputs computed, including tile padding
     loaded_bytes: float  # the bytes loaded from L2
     waves: float  # the number of waves, which is fractional if the last is not full
+    ctas: int  # the CTAs, if each had one tile
+    awkward_bytes: float = 0  # see `Model.awkward_bytes`
+
+
+def _smooth_maximum(times: tuple[float, ...], power: float) -> float:
+    """Overlapped work takes a little longer than its longest part, most of all in a tie."""
+    longest = max(times)
+    return float(longest * sum((time / longest) ** power for time in times) ** (1 / power))
 
 
 class Model:
@@ -113,8 +140,13 @@ class Model:
         m, across = self.sizes.m, self.sizes.batch * ceil_div(self.sizes.n, tile_n)
         return int(round(max(1, m / tile_m + 0.5) * across) if self.problem.grouping else ceil_div(m, tile_m) * across)
 
-    def loaded_bytes(self, tile_m: int, tile_n: int) -> float:
-        """The bytes loaded by all tiles of this size. Each loads its rows and columns once, without padding."""
+    def loaded_bytes(self, tile_m: int, tile_n: int, cluster: int = 1) -> float:
+        """The L2 traffic of all tiles of this size, each of which has a `cluster` of CTAs. Padding is not counted.
+
+        The SMs of a GPC share their requests for the same line. Consecutive tiles lie in one column and go to different
+        GPCs, so a GPC's tiles have different parts of B, but with few rows of tiles they have the same parts of A.
+        That is counted on only where all tiles run at once.
+        """
         a, b, (batch, m, n, k) = self.problem.a.as_loaded, self.problem.b.as_loaded, self.sizes
         a_bytes, b_bytes = (matrix.size * matrix.per_block / matrix.block("k") for matrix in (a, b))
         if self.problem.has_repacked_weights:  # in whole blocks, with their scales
@@ -122,42 +154,72 @@ class Model:
             b_bytes = sum(4 * operand.per_block / (operand.block("n") * operand.block("k")) for operand in blocks)
         across = ceil_div(n, tile_n)
         down = self.tiles(tile_m, tile_n) / across
+        is_in_step = batch == 1 and down * across * cluster <= self.chip.sms
+        repeats = 1 - min(1, down * cluster / _SMS_PER_GPC) if is_in_step else 0
+        a_bytes *= 1 - repeats * max(0, 1 - self.constants.repeated_byte)
         return float(k * (batch * m * a_bytes * across + n * self.products * b_bytes * down))
 
+    def awkward_bytes(self, tile_m: int, tile_n: int, is_plain: bool) -> float:
+        """The L2 traffic that would take as long as TMA's two slow cases.
+
+        The SMs share the path that fills rows past the end of A with zeros. If all use it, such a row takes several
+        times as long as a real one. Rows that start inside a sector are slow too.
+        """
+        problem, constants, (_, m, n, k) = self.problem, self.constants, self.sizes
+        if not is_plain or problem.grouping:
+            return 0.0
+        filled = -m % tile_m * k * problem.a.size * ceil_div(n, tile_n) * self.sizes.batch
+        return constants.filled_byte * filled + self._misaligned * constants.misaligned_byte * self.loaded_bytes(
+            tile_m, tile_n
+        )
+
+    @functools.cached_property
+    def _misaligned(self) -> bool:
+        a, b, extents = self.problem.a, self.problem.b, dict(zip("bmnk", self.sizes, strict=True))
+        return any(matrix.shape(extents)[-1] * matrix.size % _SECTOR_BYTES for matrix in (a, b))
+
     def overlapped(self, *times: float) -> float:
-        """A smooth maximum. Overlapped work takes a little longer than its longest part, most of all in a tie."""
-        longest, power = max(times), self.constants.sharpness
-        return float(longest * sum((time / longest) ** power for time in times) ** (1 / power))
+        return _smooth_maximum(times, self.constants.sharpness)
+
+    def _overlapped_with_memory(self, *times: float) -> float:
+        return _smooth_maximum(times, self.constants.memory_sharpness)
 
     def seconds(self, cost: CostBreakdown) -> float:
         """The estimated time. As in the profiler, the clock drops until the power draw fits the cap."""
         rates, constants, sms = self.rates, self.constants, self.chip.sms
         busy = constants.start + cost.cycles
-        l2 = cost.loaded_bytes / self._l2_rate / constants.l2_efficiency
-        # The profiler lets a few SMs fill the memory bus, but flash-vla measured a gain up to half of an H100's.
-        dram = self._dram_seconds / constants.dram_efficiency * (1 + _FEW_SMS * max(0, 0.5 - cost.waves))
+        l2 = (cost.loaded_bytes + cost.awkward_bytes) / self._l2_rate / constants.l2_efficiency
+        dram = (
+            self._dram_seconds
+            / constants.dram_efficiency
+            * self._overlapped_with_memory(1, constants.few_sms * sms / cost.ctas)
+        )
         products = cost.outputs * self.products * self.sizes.k / self.multiplies_per_cycle
         energy = (products + rates["l2_power"] * cost.loaded_bytes / _L2_BUS) / sms
         rest, hertz = cost.ending + rates["launch_seconds"] * rates["hertz"], rates["capped_hertz"]
         for _ in range(3):  # the memory's time in cycles depends on the clock in turn
             cycles = max(busy, max(l2, dram) * min(hertz, rates["capped_hertz"])) + rest
-            load = (energy + rates["dram_power"] * dram * rates["capped_hertz"]) / cycles
+            load = constants.power * (energy + rates["dram_power"] * dram * rates["capped_hertz"]) / cycles
             hertz = min(rates["hertz"], rates["capped_hertz"] * load ** (-1 / rates["power_exponent"]))
             if hertz >= rates["capped_hertz"] or max(l2, dram) * rates["capped_hertz"] <= busy:
                 break
         # The last wave takes as many cycles as any other, however little it asks of the memory.
         count = math.ceil(cost.waves)
         last_cycles, last_share = (cost.cycles / count, 1 - (count - 1) / cost.waves) if count > 1 else (busy, 1)
-        seconds = self.overlapped(last_cycles / hertz, l2 * last_share, dram * last_share)
+        seconds = self._overlapped_with_memory(last_cycles / hertz, l2 * last_share, dram * last_share)
         if count > 1:
-            seconds += self.overlapped((busy - last_cycles) / hertz, l2 * (1 - last_share), dram * (1 - last_share))
+            seconds += self._overlapped_with_memory(
+                (busy - last_cycles) / hertz, l2 * (1 - last_share), dram * (1 - last_share)
+            )
         gap = rates["pdl_launch_seconds" if self.chip.has_pdl else "launch_seconds"]
         return float(gap + seconds + cost.ending / hertz)
 
-    def step_cycles(self, units: tuple[float, ...], stage_bytes: int, stages: float, concurrent: int = 1) -> float:
+    def step_cycles(
+        self, units: tuple[float, ...], stage_bytes: int, stages: float, concurrent: int = 1, *, multicast: bool = False
+    ) -> float:
         """The cycles of one mainloop step, from those of each hardware unit, with `concurrent` CTAs on the SM."""
         constants, tma = self.constants, self.constants.tma_row * stage_bytes / SHARED_RATE
-        latency = (constants.round_trip + tma + max(units)) / max(stages, 1)
+        latency = (constants.round_trip + constants.multicast_trip * multicast + tma + max(units)) / max(stages, 1)
         return self.overlapped(*units, tma, constants.least_step / concurrent, latency / concurrent)
 
     @functools.cached_property

@@ -28,6 +28,9 @@ class StaticTiles(SchedulerPart):
     def resources(self, spec: GemmSpec) -> Resources:
         return Resources(producer_registers=SCHEDULER_REGISTERS * bool(spec.problem.grouping))
 
+    def cycles(self, spec: GemmSpec, waves: float) -> float:
+        return spec.model.constants.grouped_split * bool(spec.problem.grouping and spec.reduction.has_one_tile_per_cta)
+
 
 @dataclass(frozen=True)
 class ClcTiles(SchedulerPart):

@@ -28,6 +28,8 @@ from .tiling import Tiling
 Role: TypeAlias = Callable[[TileScheduler], None]
 """A warp role: it emits the code that some warps run for all tiles of their CTA."""
 
+_LARGE_CLUSTER = 4
+
 
 class Part:
     def resources(self, spec: "GemmSpec") -> Resources:
@@ -137,11 +139,6 @@ class SchedulerPart(Part, ABC):
     def prefetches_weights(self, spec: "GemmSpec", scheduler: TileScheduler) -> bool:
         """True if each CTA reads its own B, and knows its first tile before the PDL wait."""
         return spec.tiling.reads_b_once(spec.problem) or isinstance(scheduler, SingleTileScheduler)
-
-    @property
-    def triggers_after_wait(self) -> bool:
-        """True if the next kernel should start only after the previous one has finished."""
-        return False
 
 
 class Stores(Protocol):
@@ -391,7 +388,26 @@ class GemmSpec:
 
     def seconds(self) -> float:
         """The cost model's estimate."""
-        return self.model.seconds(self.reduction.cost(self)) + sum(part.other_seconds(self) for part in self.parts)
+        cost = self.reduction.cost(self)
+        if self.loader.uses_tma:
+            cost = cost._replace(awkward_bytes=self.model.awkward_bytes(*self.tiling.span, self.loader.is_plain))
+        return self.model.seconds(self._after_previous_kernel(cost)) + sum(
+            part.other_seconds(self) for part in self.parts
+        )
+
+    @property
+    def releases_early(self) -> bool:
+        """True if the next kernel may start before this one exits. See `release_next_kernel`."""
+        return self.tiling.pdl and self.cluster_ctas < _LARGE_CLUSTER
+
+    def _after_previous_kernel(self, cost: CostBreakdown) -> CostBreakdown:
+        """Add the effects of PDL, assuming that the previous kernel is like this one."""
+        constants, sms = self.model.constants, self.chip.sms
+        if not self.releases_early:
+            return cost._replace(ending=cost.ending + constants.late_start * self.tiling.pdl)
+        has_room = self.kernel.can_share_sm(self) and self.occupancy.concurrent > ceil_div(cost.ctas, sms)
+        hidden = constants.hidden_start * (has_room or 2 * cost.ctas <= sms)
+        return cost._replace(cycles=cost.cycles * (1 + constants.crowding * has_room), ending=cost.ending - hidden)
 
     def emit(self, arguments: Arguments[Gemm]) -> None:
         with (

@@ -10,6 +10,11 @@ def test_te_programs():
     assert sum(map(drawn_rows.check_te, range(12))) >= 6  # the others have no row kernel
 
 
+def test_a_cluster_exchanges_the_sums_of_rows_with_two_threads():
+    """NVRTC 13.2 can give the odd threads a misaligned address here."""
+    assert drawn_rows.check_te(3826)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_scatter(seed):
     drawn_rows.check_scatter(seed)
@@ -21,6 +26,7 @@ def test_scatter(seed):
     [
         ("rows", 0, 150),
         ("relax-rows", 0, 60),
+        ("relax-rows", 2517, 1),
         ("relax-rows", 6016, 1),
         ("sort", 0, 20),
         ("sort", 8288, 1),
@@ -28,7 +34,9 @@ def test_scatter(seed):
     ],
 )
 def test_a_longer_draw(kind, first, count):
-    """Seed 6016 divides an index by a symbolic size, on which TVM's test for a reshape fails.
+    """Seed 2517 narrows a folded constant to float8.
+
+    Seed 6016 divides an index by a symbolic size, on which TVM's test for a reshape fails.
 
     Seed 8288 sorts a range of lengths that is too short to need its second kernel.
     """

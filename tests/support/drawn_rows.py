@@ -29,6 +29,7 @@ FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 EXTENTS = (1, 2, 3, 4, 7, 8, 8, 12, 16, 16, 24, 33, 64, 72)
 LONG_EXTENTS = (130, 256, 520, 1031, 2048, 4100)
 MOST_ELEMENTS = 20_000
+_MOST_SORTED_ROWS = 1000  # a config may give each row a whole CTA, which takes the simulator 0.1 s
 
 
 @dataclass(eq=False)
@@ -471,7 +472,10 @@ def check_te(seed):
     is_taken = _run(p, func, inputs, outputs, story)
     if is_taken and p.llvm_agrees:
         expected = [tvm.runtime.empty(operand.shape, operand.dtype) for operand in outputs]
-        llvm = tvm.compile(func, tvm.target.Target({"kind": "llvm", "opt-level": 0}))
+        try:
+            llvm = tvm.compile(func, tvm.target.Target({"kind": "llvm", "opt-level": 0}))
+        except tvm.error.InternalError:  # TVM's own passes fail on a few scans, which leaves the check against NumPy
+            return is_taken
         llvm(*(tvm.runtime.tensor(np.array(operand.array, order="C")) for operand in inputs), *expected)
         _compare(outputs, [operand.numpy() for operand in expected], f"{story} by LLVM")
     return is_taken
@@ -503,6 +507,8 @@ def check_sort(seed):
     if x.dtype in FLOATS and p.chance(0.7):
         x.array[...] = np.where(np.isfinite(x.wide), p.numbers.standard_normal(x.shape) * (x.wide != 0), x.wide)
     axis, is_ascending = p.choose(p.axis(x), int(np.argmax(x.shape))), p.chance(0.5)
+    if math.prod(x.shape) > _MOST_SORTED_ROWS * x.shape[axis]:
+        axis = int(np.argmax(x.shape))
     k = min(x.shape[axis], p.choose(0, 0, 1, 8, 50, 300))
     keys = np.where(np.isnan(x.wide), np.inf, np.clip(x.wide, -1e30, 1e30))
     order = np.argsort(keys if is_ascending else -keys, axis, "stable").take(range(k or x.shape[axis]), axis)

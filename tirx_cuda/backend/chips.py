@@ -77,13 +77,17 @@ class Chip(NamedTuple):
         return self._replace(sms=sms, flops_per_second=self.flops_per_second * (sms / self.sms))
 
 
+# GPC sizes that give the resident clusters measured on an H100. Its other 8 SMs take only clusters of up to 2.
+_H100_GPCS, _H100_SMS = (18, 18, 16, 16, 16, 16, 16, 8), 132
+
+
 def resident_clusters(sms: Any, cluster: int) -> Any:
     """Return how many clusters run at once with one CTA per SM. `sms` may be an expression.
 
-    A cluster must fit in one GPC, and the number of SMs per GPC varies between chips. An H100 was measured to hold 30
-    clusters of 4 and 15 clusters of 8, so clusters larger than 2 are assumed to use 10/11 of the SMs.
+    A cluster must fit in one GPC, and the number of SMs per GPC varies between chips. For clusters larger than 2, every
+    chip is assumed to lose the same share of its SMs as an H100 does.
     """
-    return (sms if cluster <= 2 else sms * 10 // 11) // cluster
+    return sms // cluster if cluster <= 2 else sms * sum(gpc // cluster for gpc in _H100_GPCS) // _H100_SMS
 
 
 def _read_parts() -> dict[str, Chip]:

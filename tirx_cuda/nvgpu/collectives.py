@@ -150,13 +150,15 @@ class ThreadGroup(Piece):
         buffers = [_scratch(self.count, value) for value in values]
         if _is_in_loop():
             self.cta.sync()
+        # If the index were first computed in the branch, NVRTC 13.2 would take its division for exact in all threads.
+        index = variable(self.index, "group")
         with when(self.rank == 0):
             for buffer, value in zip(buffers, values, strict=True):
-                assign(buffer[self.index], value)
+                assign(buffer[index], value)
         self.cta.sync_shared()
 
         def of_peer(buffer: Expr, rank: int) -> Expr:
-            address = nvvm.mapa(buffer.ptr_to([self.index]), rank)
+            address = nvvm.mapa(buffer.ptr_to([index]), rank)
             return load_shared(address, 1, str(buffer.dtype), NVVMMemorySpace.SharedCluster)[0]
 
         return [[of_peer(buffer, rank) for rank in range(self.cta.cluster)] for buffer in buffers]

@@ -5,11 +5,14 @@ from typing import Any
 
 import tvm
 import tvm_ffi
+from tvm.ir.prim.expr import BinaryOpExpr
 
 from .floats import FloatPtx
 from .op import op_of
 
 __all__ = ["fold_constants"]
+
+_INTEGERS = {f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32)}
 
 
 def fold_constants(node: Any) -> Any:
@@ -17,7 +20,29 @@ def fold_constants(node: Any) -> Any:
 
     A call is kept if the PTX ISA leaves any bit of its result unspecified, so that folding never changes a result.
     """
-    return tvm_ffi.structural_map(node, [(tvm.ir.Call, _fold), (tvm.tirx.FloatImm, _keep_digits)])
+    rules = [(tvm.ir.Call, _fold), (tvm.tirx.FloatImm, _keep_digits), (tvm.tirx.Cast, _wrap_around)]
+    return tvm_ffi.structural_map(node, rules)
+
+
+def _wrap_around(cast: Any) -> Any:
+    """Fold an integer cast of a constant. TVM's simplifier raises an error where the value does not fit the type."""
+    dtype = str(cast.ty.dtype)
+    if dtype not in _INTEGERS or not _is_integer_arithmetic(cast.value):
+        return cast
+    value = tvm.sym.Analyzer().simplify(cast.value)
+    if not isinstance(value, tvm.tirx.IntImm):
+        return cast
+    span = 1 << cast.ty.dtype.bits
+    least = 0 if dtype.startswith("u") else -span // 2
+    return tvm.tirx.const((value.value - least) % span + least, dtype)
+
+
+def _is_integer_arithmetic(node: Any) -> bool:
+    """True for integer literals, and for casts and binary operations of those alone."""
+    if isinstance(node, tvm.tirx.Cast):
+        return _is_integer_arithmetic(node.value)
+    is_binary = isinstance(node, BinaryOpExpr)
+    return isinstance(node, tvm.tirx.IntImm) or (is_binary and all(map(_is_integer_arithmetic, (node.a, node.b))))
 
 
 def _keep_digits(literal: Any) -> Any:

@@ -124,7 +124,7 @@ class _Bench:
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         driver.call(cuda.cuFuncSetAttribute, function, limit, self._chip.shared_bytes)
         values = {}
-        for size in (2, 4, 8):
+        for size in (2, 3, 4, 6, 8):
             config, cluster = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()
             cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
             cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = size, 1, 1

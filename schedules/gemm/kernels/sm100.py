@@ -21,7 +21,7 @@ from ..codegen.tile_schedulers import WorkTile
 from ..problem import Gemm
 from ..resources import PIPELINE, Allocation, Occupancy, Resources, barriers, ctas_in_shared_memory
 from ..spec import GemmSpec, Kernel, Mainloop, Region, Role, Write
-from .warps import create_stages, is_among, prefetch_weights, wait_for_previous_kernel
+from .warps import create_stages, is_among, prefetch_weights, release_next_kernel, wait_for_previous_kernel
 
 # Warps 0 to 3 have the epilogue, since each can reach only its own quarter of TMEM.
 _EPILOGUE_WARPS, _LOAD_WARP, _MMA_WARP, _FIRST_PRODUCER = 4, 4, 5, 6
@@ -149,6 +149,7 @@ class Sm100Kernel(Kernel):
                 wait_for_previous_kernel(spec, cta, output)
                 with when(cta.warp == _LOAD_WARP), when(nvvm.elect_sync()):
                     stages.produce(scheduler)
+                    release_next_kernel(spec, cta)
                 with when(cta.warp == _MMA_WARP), when(not memory.pair or cta.rank == 0), when(nvvm.elect_sync()):
                     roles.mma_thread(scheduler)
                 if roles.producer_role:

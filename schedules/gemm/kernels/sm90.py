@@ -18,7 +18,7 @@ from ..codegen.tile_schedulers import StaticScheduler, TileScheduler, WorkTile
 from ..problem import Gemm
 from ..resources import PIPELINE, Occupancy, Resources, barriers, resident_ctas
 from ..spec import Ahead, GemmSpec, Kernel, Mainloop, Region, TileOutput
-from .warps import create_stages, is_among, prefetch_weights, wait_for_previous_kernel
+from .warps import create_stages, is_among, prefetch_weights, release_next_kernel, wait_for_previous_kernel
 
 WIDEST_IN_128_REGISTERS = 200  # columns of a wgmma
 _MIN_REGISTERS = 24  # the minimum registers of a producer thread
@@ -87,12 +87,15 @@ class Sm90Kernel(Kernel):
             if not starts_tma:
                 with when(cta.warp == load_warp), when(nvvm.elect_sync()):
                     stages.produce(scheduler)
+                    release_next_kernel(spec, cta)
             if consumer.producer_role:
                 with when(is_among(cta, own_warp, own_warps)):
                     consumer.producer_role(own_warp, scheduler)
             if loader_role:
                 with when(loader_warp == load_warp or cta.warp >= loader_warp):
                     loader_role(scheduler)
+                    if starts_tma:
+                        release_next_kernel(spec, cta)
 
         def consume() -> None:
             if shares:
@@ -101,7 +104,8 @@ class Sm90Kernel(Kernel):
 
         with output.around_launch(), cta.launch(scheduler.clusters * cta.cluster):
             scheduler.start()
-            wait_for_previous_kernel(spec, cta, output, lambda: prefetch_weights(spec, stages, scheduler, load_warp))
+            prefetch_weights(spec, stages, scheduler, load_warp)
+            wait_for_previous_kernel(spec, cta, output)
             if_else(is_among(cta, load_warp, cta.threads // 32 - load_warp), produce, consume)
             output.reduce()
 

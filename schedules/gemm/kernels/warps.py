@@ -1,7 +1,5 @@
 """What the warp-specialized kernels share."""
 
-from collections.abc import Callable
-
 from ....nvgpu import Cta
 from ....nvgpu.statements import Expr, all_of, nvvm, when
 from ...core.arguments import Arguments
@@ -35,16 +33,20 @@ def prefetch_weights(spec: GemmSpec, stages: Stages, scheduler: TileScheduler, w
             stages.prefetch_weights(scheduler.first_tile())
 
 
-def wait_for_previous_kernel(
-    spec: GemmSpec, cta: Cta, output: TileOutput, meanwhile: Callable[[], None] = lambda: None
-) -> None:
-    """Under PDL, let the next kernel start, and wait. After this, the kernel may read global memory."""
-    if spec.tiling.pdl and not spec.scheduler.triggers_after_wait:
-        cta.pdl_launch_dependents()
-    meanwhile()
+def wait_for_previous_kernel(spec: GemmSpec, cta: Cta, output: TileOutput) -> None:
+    """After this, the kernel may read global memory."""
     if spec.tiling.pdl:
         output.before_wait()
         cta.pdl_wait()
-        if spec.scheduler.triggers_after_wait:
-            cta.pdl_launch_dependents()
     output.after_wait()
+
+
+def release_next_kernel(spec: GemmSpec, cta: Cta) -> None:
+    """Under PDL, let the next kernel start. The thread that starts TMA calls this after its last load.
+
+    The next kernel's CTAs take whichever SMs have room, and stay there. If they started with this kernel, they would
+    crowd onto the SMs that it leaves idle. Large clusters crowd into a few GPCs even now, so those release it by
+    exiting.
+    """
+    if spec.releases_early:
+        cta.pdl_launch_dependents()

@@ -14,7 +14,7 @@ from .template import Preset
 
 _HEIGHTS = (8, 16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 _DENSE_SPLITS, _SPLITS = (1, 2, 3, 4, 8), (1, 2, 3, 4, 6, 8)
-_MIN_STAGES, _MAX_SPLIT_STAGES = 3, 12
+_MIN_STAGES, _MAX_SPLIT_STAGES = 3, 16
 
 
 def typical_rows(lowering: Lowering) -> int:

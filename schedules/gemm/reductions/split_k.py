@@ -6,7 +6,6 @@ swapped accumulator back.
 """
 
 import functools
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -63,20 +62,22 @@ class SplitK(Reduction):
         tiles, sms, tile_outputs = model.tiles(*tiling.tile), model.usable_sms(self.ctas), tiling.m * tiling.n
         ctas_per_sm = ceil_div(tiles * self.splits, sms)
         concurrent = min(ctas_per_sm, spec.occupancy.concurrent)
-        outputs = min(tiling.m, model.sizes.m) * tiling.n
-        per_output = constants.exchanged_output * model.products + constants.instruction * model.instructions_per_output
-        ending = constants.exchange + constants.written_sum * model.products * tile_outputs
-        ending += outputs * per_output / math.sqrt(self.splits)
-        # Each thread waits for the epilogue's inputs anew, for every four outputs.
-        ending += constants.row_input * model.has_inputs * outputs / self.splits
+        # Each thread takes four outputs at a time, and waits for their partial sums and the epilogue's inputs anew.
+        rounds = ceil_div(min(tiling.m, model.sizes.m) * tiling.n, 4 * spec.occupancy.threads * self.splits)
+        one_round = constants.exchange_round + constants.remote_sum * model.products * self.ctas * (self.ctas > 1)
+        one_round += (
+            constants.row_input * model.has_inputs + 4 * constants.row_instruction * model.instructions_per_output
+        )
+        ending = constants.exchange + constants.written_sum * model.products * tile_outputs + rounds * one_round
         ending += spec.mainloop.drain_cycles(spec) + constants.epilogue * (not spec.store.is_elementwise)
-        ending += 2 * constants.cluster_start * (self.ctas > 1)
+        ending += constants.cluster_exchange * (self.ctas > 1)
         cycles = ctas_per_sm * spec.mainloop_cycles(concurrent)
         cycles += (ceil_div(ctas_per_sm, concurrent) - 1) * (ending + constants.restart)
-        ending -= constants.hidden_start * (tiling.pdl and spec.occupancy.concurrent > ctas_per_sm)
         ending += (spec.mainloop.k_parts(spec) - 1) * _partial_bytes(spec) / _SHARED_BYTES_PER_CYCLE
         computed, waves = tiles * tile_outputs * spec.mainloop.energy_share, tiles * self.splits / (sms * concurrent)
-        return CostBreakdown(cycles, ending, computed, model.loaded_bytes(*tiling.tile), waves)
+        ending += spec.scheduler.cycles(spec, waves)
+        loaded = model.loaded_bytes(*tiling.tile, self.ctas) * (1 + constants.unshared * (1 - 1 / self.splits))
+        return CostBreakdown(cycles, ending, computed, loaded, waves, tiles * self.splits)
 
 
 class PartialSums(TileOutput):

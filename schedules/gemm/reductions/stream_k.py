@@ -92,7 +92,8 @@ class StreamK(WholeK):
         ranges = model.usable_sms(spec.cluster_ctas) // spec.cluster_ctas * (1 + last_wave) * bool(last_wave)
         fixup = constants.fixup + constants.partial_byte * partial_bytes * ranges / spec.chip.sms
         cycles = whole.cycles - spec.mainloop_cycles() * (1 - last_wave * constants.skew) * bool(last_wave)
-        return whole._replace(cycles=cycles, ending=whole.ending + fixup, waves=1)
+        loaded = whole.loaded_bytes * (1 + constants.unshared * last_wave / whole.waves)
+        return CostBreakdown(cycles, whole.ending + fixup, whole.outputs, loaded, 1, max(whole.ctas, spec.chip.sms))
 
 
 class _StreamKScheduler(TileScheduler):

@@ -41,7 +41,10 @@ class WholeK(Reduction):
         waves = tiles / (clusters * concurrent)
         ending = epilogue + model.constants.cluster_start * (spec.cluster_ctas > 1) + spec.scheduler.cycles(spec, waves)
         outputs = tiles * math.prod(span) * spec.mainloop.energy_share
-        return CostBreakdown(cycles, ending, outputs, model.loaded_bytes(*span), waves)
+        loaded = model.loaded_bytes(*span, spec.cluster_ctas)
+        if spec.tiling.multicast != (1, 1):
+            loaded += max(0, model.loaded_bytes(*spec.tiling.tile) - loaded) * model.constants.multicast_byte
+        return CostBreakdown(cycles, ending, outputs, loaded, waves, tiles * spec.cluster_ctas)
 
 
 class DirectOutput(TileOutput):

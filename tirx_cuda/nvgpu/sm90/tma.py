@@ -21,6 +21,7 @@ from ..tiles import TMA_ALIGNMENT, Tile, panel_width, size_of
 _SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
 _SWIZZLE_128_IN_32 = 4
 _TFLOAT32 = 11
+_L2_PROMOTION_128_BYTES = 2
 _MAX_BOX = 256  # elements along each dimension
 _REDUCTIONS = {
     "add": ("float16", "bfloat16", "float32", "int32", "uint32", "uint64"),
@@ -85,11 +86,13 @@ class TensorMap(Piece):
         if is_one_row:
             swizzled, self._swizzle, self._panel_columns = False, 16, _row_panel(box[-1], size)
         is_6_bit = tvm.DataType(dtype).bits == 6
+        # Rows that start inside a 32-byte sector load faster from L2 with the narrower promotion.
+        splits_sectors = not is_6_bit and (_known(strides[-2]) or 0) * size % 32 != 0
         attrs = TensorMapEncodeTiledAttr(
             descriptor_dtype=tvm.DataType(dtype),
             rank=self._rank,
             swizzle=0 if not swizzled else _SWIZZLE_128_IN_32 if atom_bytes == 32 else _SWIZZLES[self._swizzle],
-            l2_promotion=six_bit_maps.L2_PROMOTION_256_BYTES,
+            l2_promotion=_L2_PROMOTION_128_BYTES if splits_sectors else six_bit_maps.L2_PROMOTION_256_BYTES,
             force_cu_dtype=_TFLOAT32 if tf32 else six_bit_maps.DRIVER_DTYPE if is_6_bit else -1,
         )
         extents = list(shape[::-1])

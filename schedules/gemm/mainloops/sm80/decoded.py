@@ -173,7 +173,7 @@ class DecodedStep(_DecodedMmaSync, StepMainloop):
 class DecodedFewRows(_DecodedMmaSync, ConsumerMainloop):
     """The variant for the sm90 kernel."""
 
-    _PER_STAGE, _STALLS = 25, 1.15  # as above
+    _PER_STAGE = 25  # as above
 
     def regions(self, spec: GemmSpec, cta: Cta) -> list[Region]:
         return [self.region(spec, cta)]
@@ -196,7 +196,7 @@ class DecodedFewRows(_DecodedMmaSync, ConsumerMainloop):
 
     def step_cycles(self, spec: GemmSpec, concurrent: int) -> float:
         tensor, read, issue = self.unit_cycles(spec, self._PER_STAGE)
-        units = tensor, read, issue * self._STALLS
+        units = tensor, read, issue * spec.model.constants.mma_sync_stalls
         return spec.model.step_cycles(units, spec.operand_buffers.stage_bytes, spec.tiling.stages - 1, concurrent)
 
 

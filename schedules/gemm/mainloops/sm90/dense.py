@@ -103,7 +103,7 @@ class DenseWgmma(ConsumerMainloop):
         issued = tile_bytes(problem.a, tiling.m // along_n, tiling.k)
         issued += len(problem.weights) * tile_bytes(problem.b, tiling.n // along_m, tiling.k)
         units = self.unit_cycles(spec, self.tile_warps(spec) // 4 * concurrent)
-        step = spec.model.step_cycles(units, issued, tiling.stages - 1, concurrent)
+        step = spec.model.step_cycles(units, issued, tiling.stages - 1, concurrent, multicast=along_m * along_n > 1)
         # The profiler has no jitter, but on hardware one slow load stalls a short pipeline, and a late ping-pong
         # handoff stalls the other consumer.
         is_short = tiling.stages < 4 and not spec.reduction.has_one_tile_per_cta

@@ -120,4 +120,6 @@ class PromotedWgmma(DenseWgmma):
         tensor, blocks = self.tensor_cycles(spec), spec.model.products * tiling.mma_rows // 64
         issue = blocks * (constants.promoted_column * tiling.mma_columns + constants.decode * tiling.k * is_decoded)
         waits = blocks * (constants.promotion + constants.decode_wait * is_decoded)
+        if spec.problem.scale_depth and not (self.stages_scales or is_decoded):
+            waits += blocks * constants.loaded_scale * (tiling.mma_columns if tiling.swap else 8)
         return tensor, issue, (tensor + issue + waits) / warpgroups
