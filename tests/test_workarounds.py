@@ -11,6 +11,7 @@ from tvm.s_tir import dlight
 from tvm.script import tirx as T
 
 import tirx_cuda
+from tirx_cuda import workarounds
 from tirx_cuda.nvgpu.statements import variable
 from tirx_cuda.workarounds import Piece, keep_predicates_of_reductions
 
@@ -119,3 +120,10 @@ def test_tvm_still_narrows_the_int64_operands_of_an_op(monkeypatch):
     assert stored(-5) == [-5, 7]
     monkeypatch.setattr("tirx_cuda.backend.pipeline.keep_int64_operands", lambda func: func)
     assert stored(6) == [6 + (1 << 40), 7 + (1 << 40)]
+
+
+def test_tvm_does_not_see_that_a_layout_of_three_symbolic_sizes_is_trivial():
+    shape = (tvm.tirx.const(7, "int64"), *(tvm.tirx.Var(name, "int64") for name in ("n1", "n2", "n3")))
+    buffer = tvm.tirx.decl_buffer(shape)
+    assert not buffer.ty.layout.is_trivial()
+    assert workarounds.is_row_major(buffer)

@@ -94,6 +94,16 @@ def keep_int64_operands(func: Any) -> Any:
     return func.with_body(tvm_ffi.structural_map(func.body, (tvm.ir.Call, visit)))
 
 
+def is_row_major(buffer: Any) -> bool:
+    """True if the buffer's layout is the default one.
+
+    TVM's `is_trivial` does not see that where a stride is a product of three symbolic sizes.
+    """
+    if (layout := buffer.ty.layout) is None or layout.is_trivial():
+        return True
+    return bool(tvm_ffi.structural_equal(layout, tvm.tirx.decl_buffer(buffer.shape).ty.layout))
+
+
 def dlight_would_miscount(func: Any) -> bool:
     """True if a single-element reduction has a neighbouring block. dlight inlines that block into both the init and the
     update, so `sum(x) + bias` would add the bias twice.

@@ -398,7 +398,7 @@ class GemmSpec:
     @property
     def releases_early(self) -> bool:
         """True if the next kernel may start before this one exits. See `release_next_kernel`."""
-        return self.tiling.pdl and self.cluster_ctas < _LARGE_CLUSTER
+        return self.tiling.pdl and not (self.chip.has_wgmma and self.cluster_ctas >= _LARGE_CLUSTER)
 
     def _after_previous_kernel(self, cost: CostBreakdown) -> CostBreakdown:
         """Add the effects of PDL, assuming that the previous kernel is like this one."""

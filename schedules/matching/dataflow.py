@@ -12,6 +12,7 @@ from tvm import tirx
 from ...backend.calls import is_call_to
 from ...nvgpu.statements import Expr, cast
 from ...walking import find
+from ...workarounds import is_row_major
 from ..elementwise.expressions import (
     dtype_of,
     identity,
@@ -59,12 +60,7 @@ def read_function(func: Any) -> tuple[Space, Definition]:
     """The definition of the function's single output, with every intermediate buffer inlined."""
     buffers = [parameter for parameter in func.params if tirx.is_buffer_var(parameter)]
     for buffer in buffers:
-        layout = buffer.ty.layout
-        if (
-            buffer.scope() != "global"
-            or buffer.ty.dtype.dtype.lanes != 1
-            or not (layout is None or layout.is_trivial())
-        ):
+        if buffer.scope() != "global" or buffer.ty.dtype.dtype.lanes != 1 or not is_row_major(buffer):
             raise NoMatch(f"{buffer.name} is no plain array of numbers in global memory")
     reader = _Reader(Space(find(tvm.ir.Var, [[*buffer.shape, *buffer.strides] for buffer in buffers])), buffers)
     reader.read(func.body, _Scope({}))

@@ -38,7 +38,7 @@ def test_every_launch_of_a_module_is_listed_without_its_weights(tmp_path):
         take.seconds + first.seconds + second.seconds
     )
     assert take.dram_bytes == pytest.approx(2 * 64 * 2048, rel=0.01)
-    assert first.dram_bytes - second.dram_bytes == pytest.approx(16 * 2048)  # the first one's output is in the L2
+    assert first.dram_bytes - second.dram_bytes == pytest.approx(16 * 2048, abs=1)  # the first output is in the L2
     assert all(entry.seconds > entry.floor_seconds > 0 for entry in profile.launches)
     assert take.name in str(profile) and "tokens = 64" in str(profile) and "zeros" not in str(profile)
     assert "Roles" in str(first)

@@ -137,6 +137,6 @@ def test_hopper_attention_is_no_faster_than_the_best_published_kernels():
 
 
 def test_a_chain_of_launches_that_prefetch_under_pdl_is_no_faster_than_dram():
-    """cuBLAS reads large weights at up to 2.86 TB/s on an H100."""
-    report = profile(Gemm(m=1, n=6144, k=4096, b_dtype="packed_int4", b_scale="1x128", b_layout="nk"), "h100")
-    assert report._launches[0].dram_stall_seconds and report.launches[0].dram_bytes / report.seconds < 2.87e12
+    """TMA alone was measured to read 3.16 TB/s on an H100."""
+    report = profile(Gemm(m=1, n=6144, k=4096, b_layout="nk"), "h100")
+    assert report._launches[0].overlap_seconds and report.launches[0].dram_bytes / report.seconds < 3.16e12

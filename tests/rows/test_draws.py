@@ -28,13 +28,17 @@ def test_scatter(seed):
         ("relax-rows", 0, 60),
         ("relax-rows", 2517, 1),
         ("relax-rows", 6016, 1),
+        ("relax-rows", 20526, 1),
+        ("rows", 9896, 1),
         ("sort", 0, 20),
         ("sort", 8288, 1),
         ("scatter", 0, 30),
     ],
 )
 def test_a_longer_draw(kind, first, count):
-    """Seed 2517 narrows a folded constant to float8.
+    """Seed 2517 narrows a folded constant to float8, and 9896 stores a negative constant as int16.
+
+    Seed 20526 scans a tensor with three symbolic sizes.
 
     Seed 6016 divides an index by a symbolic size, on which TVM's test for a reshape fails.
 

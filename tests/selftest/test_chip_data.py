@@ -1,17 +1,22 @@
 """What selftest brought back from real GPUs."""
 
+import importlib
 import json
+import statistics
 from pathlib import Path
 
 import pytest
 
 import tirx_cuda
 from tirx_cuda.backend import rates
+from tirx_cuda.backend.chips import resident_clusters
 from tirx_cuda.backend.targets import CHIPS
 from tirx_cuda.schedules.core.registry import estimate
 from tirx_cuda.schedules.gemm import cost
 from tirx_cuda.schedules.gemm.presets.template import Preset
+from tirx_cuda.selftest import benchmark
 from tirx_cuda.selftest.recordings import Recording
+from tirx_cuda.suites import goals
 
 RECORDINGS = sorted(Path(__file__).parents[1].glob("data/chips/*.npz"))
 
@@ -40,3 +45,24 @@ def test_measured_constants_reach_the_cost_model_of_that_part_alone(tmp_path, mo
     monkeypatch.setattr(Preset, "lowering", Preset.lowering.__wrapped__)
     assert estimate(problem, config, CHIPS["h100"]) == pytest.approx(16384 * 8192 * 2 / 1e11, rel=0.1)
     assert estimate(problem, config, CHIPS["h200"]) < 1e-4
+
+
+def test_every_shipped_shape_is_an_item_of_the_benchmark():
+    shapes = goals.shipped_shapes(CHIPS["h100"])
+    assert list(benchmark.named(shapes).values()) == list(shapes)
+
+
+def test_the_resident_clusters_are_those_of_the_chip():
+    measured = rates.measured_on(CHIPS["h100"])
+    for size in (2, 3, 4, 6, 8):
+        assert resident_clusters(132, size) == measured[f"resident_clusters_of_{size}"]
+
+
+def test_the_cost_model_chooses_configs_that_were_fast_on_the_chip(monkeypatch):
+    """The times are stored ones, so nothing is timed here."""
+    folder = Path(__file__).parents[2] / "benchmarks"
+    monkeypatch.syspath_prepend(folder)
+    fitting = importlib.import_module("cost_model_fit")
+    cases = fitting.cases_in(folder / "measured" / "h100.jsonl", CHIPS["h100"]).values()
+    regrets = [fitting.regret(case, cost.constants_of(CHIPS["h100"])[0]) for case in cases]
+    assert statistics.geometric_mean(regrets) < 1.04 and max(regrets) < 1.35

@@ -258,9 +258,9 @@ def test_a_swizzle_that_differs_from_the_descriptor(swizzle, name):
 
 
 def test_a_breakpoint_may_lie_in_another_kernel_of_the_function():
-    kernel = tirx_cuda.compile(Gemm(m=None, n=1024, k=512, dtype="float16", b_layout="nk"), H100)
+    kernel = tirx_cuda.compile(Gemm(m=None, n=1024, k=4096, dtype="float16", b_layout="nk"), H100)
     assert isinstance(kernel.variants[-1].config, HopperConfig)
     place, states = line_of("self.stores.store((", ROOT / "schedules/gemm/reductions/whole_k.py"), []
-    arrays = np.zeros((1, 512), "float16"), np.zeros((1024, 512), "float16"), np.zeros((1, 1024), "float16")
+    arrays = np.zeros((1, 4096), "float16"), np.zeros((1024, 4096), "float16"), np.zeros((1, 1024), "float16")
     (ran,) = kernel.simulate(*arrays, clusters=[0], breakpoints={place: states.append})
     assert (isinstance(ran.config, HopperConfig), states) == (False, [])

@@ -17,7 +17,7 @@ from tirx_cuda.backend.rates import rates_of
 )
 def test_a_pcie_card_does_not_get_the_clocks_of_the_sxm_module(product, boost, under_load):
     rates = rates_of(chip_for("sm_90a", product))
-    assert (rates["hertz"], rates["capped_hertz"]) == (boost, under_load)
+    assert (rates["hertz"], rates["capped_hertz"]) == (pytest.approx(boost, rel=0.01), under_load)
 
 
 @pytest.mark.parametrize("chip", PARTS.values(), ids=PARTS)

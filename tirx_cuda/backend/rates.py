@@ -33,14 +33,15 @@ def read_constants(path: Path, chip: Chip) -> dict[str, float]:
 
 
 def rates_of(chip: Chip) -> dict[str, float]:
-    """Return a chip's rates by name. sim/timing/rates.py describes each of them."""
+    """Return a chip's rates by name. sim/timing/rates.py describes each of them.
+
+    The measured L2 bandwidth is not used. It is for lines that one SM reads, and a GEMM's SMs share many requests.
+    """
     values = read_constants(Path(__file__).with_suffix(".csv"), chip)
     measured = measured_on(chip)
     values |= {name: measured[key] for name, key in _SAME_NAMES.items() if key in measured}
     if dram := measured.get("dram_tma_bytes_per_second") or measured.get("dram_read_bytes_per_second"):
         values["dram_efficiency"] = dram / chip.memory_bytes_per_second
-    if l2 := measured.get("l2_tma_bytes_per_second") or measured.get("l2_read_bytes_per_second"):
-        values["l2_bytes_per_second_per_sm"] = l2 / chip.sms
     if "l2_tma_16kb_cycles" in measured:
         cycles = measured["l2_tma_16kb_cycles"]
         values["tma_latency"] = cycles - _ROWS_OF_16_KB - values["tma_issue"] - values["mbarrier_latency"]

@@ -29,7 +29,8 @@ def pack(values: Sequence[Expr], dtype: str) -> list[Expr]:
         parts = [nvvm.cvt_pack(*floats[at : at + 2], dtype=dtype) for at in range(0, len(floats), 2)]
         size *= min(2, len(values))
     else:
-        parts = [cast(cast(value, dtype), f"uint{8 * size}") for value in values]
+        # TVM cannot cast a negative constant to an unsigned type, so the mask comes first.
+        parts = [cast(cast(value, dtype), "int32") & (1 << 8 * size) - 1 for value in values]
     per_word = min(len(parts), 4 // size)
     words = []
     for first in range(0, len(parts), per_word):

@@ -3,6 +3,8 @@
 import functools
 import itertools
 import math
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import closing
 
 from ..backend.chips import Chip
@@ -29,9 +31,16 @@ def _shapes(session: Session) -> dict[str, Shape]:
         firsts = (next(suite) for _, suite in itertools.groupby(shapes, lambda shape: shape.suite))
         shapes = [shape._replace(problem=shape.problem.smallest()) for shape in firsts]
     has_torch = "torch" in _packages(session)
-    return {
-        f"{shape.suite} {describe(shape)}": shape for shape in shapes if has_torch or shape.suite != goals.HOST_SUITE
-    }
+    return named(shape for shape in shapes if has_torch or shape.suite != goals.HOST_SUITE)
+
+
+def named(shapes: Iterable[Shape]) -> dict[str, Shape]:
+    """Shapes that are described alike, such as a softmax and a norm of one size, are numbered."""
+    result, counts = {}, Counter[str]()
+    for shape in shapes:
+        counts[name := f"{shape.suite} {describe(shape)}"] += 1
+        result[name if counts[name] == 1 else f"{name} ({counts[name]})"] = shape
+    return result
 
 
 def _packages(session: Session) -> frozenset[str]:

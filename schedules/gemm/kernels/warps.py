@@ -45,8 +45,8 @@ def release_next_kernel(spec: GemmSpec, cta: Cta) -> None:
     """Under PDL, let the next kernel start. The thread that starts TMA calls this after its last load.
 
     The next kernel's CTAs take whichever SMs have room, and stay there. If they started with this kernel, they would
-    crowd onto the SMs that it leaves idle. Large clusters crowd into a few GPCs even now, so those release it by
-    exiting.
+    crowd onto the SMs that it leaves idle. On Hopper, large clusters were measured to crowd into a few GPCs even
+    now, so those release it by exiting.
     """
     if spec.releases_early:
         cta.pdl_launch_dependents()

@@ -14,6 +14,7 @@ from ....backend.names import safe_name
 from ....nvgpu.packing import NARROW_FLOATS
 from ....nvgpu.statements import Expr, cast
 from ....walking import find
+from ....workarounds import is_row_major
 from ...elementwise.expressions import dtype_of, fold, name_of, tree_size, variables_of, without_lets
 from ...elementwise.indices import Atom, NoMatch, Poly, brief
 from ..functions import EXTERNS, FUNCTIONS
@@ -30,8 +31,7 @@ def parameters_of(func: Any) -> list[Any]:
     """Return the tensor parameters. Raises `NoMatch` unless each is a compact array in global memory."""
     buffers = [parameter for parameter in func.params if tirx.is_buffer_var(parameter)]
     for buffer in buffers:
-        layout = buffer.ty.layout
-        if buffer.scope() != "global" or buffer.strides or not (layout is None or layout.is_trivial()):
+        if buffer.scope() != "global" or buffer.strides or not is_row_major(buffer):
             raise NoMatch(f"{buffer.name} is no compact array in global memory")
     return buffers
 
