@@ -169,9 +169,8 @@ class Model:
         if not is_plain or problem.grouping:
             return 0.0
         filled = -m % tile_m * k * problem.a.size * ceil_div(n, tile_n) * self.sizes.batch
-        return constants.filled_byte * filled + self._misaligned * constants.misaligned_byte * self.loaded_bytes(
-            tile_m, tile_n
-        )
+        misaligned = self.loaded_bytes(tile_m, tile_n) if self._misaligned else 0
+        return float(constants.filled_byte * filled + constants.misaligned_byte * misaligned)
 
     @functools.cached_property
     def _misaligned(self) -> bool:
