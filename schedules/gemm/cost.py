@@ -162,14 +162,16 @@ class Model:
     def awkward_bytes(self, tile_m: int, tile_n: int, is_plain: bool) -> float:
         """The L2 traffic that would take as long as TMA's two slow cases.
 
-        The SMs share the path that fills rows past the end of A with zeros. If all use it, such a row takes several
-        times as long as a real one. Rows that start inside a sector are slow too.
+        The SMs share the path that fills rows past the end of a tensor with zeros. If all use it, such a row takes
+        several times as long as a real one. Rows that start inside a sector are slow too.
         """
         problem, constants, (_, m, n, k) = self.problem, self.constants, self.sizes
-        if not is_plain or problem.grouping:
+        if problem.grouping:
             return 0.0
-        filled = -m % tile_m * k * problem.a.size * ceil_div(n, tile_n) * self.sizes.batch
-        misaligned = self.loaded_bytes(tile_m, tile_n) if self._misaligned else 0
+        # Filled rows of B were measured to cost little beside a plain A, but they slowed a convolution.
+        rows = -m % tile_m * ceil_div(n, tile_n) if is_plain else -n % tile_n * ceil_div(m, tile_m) / 2
+        filled = rows * k * problem.a.size * self.sizes.batch
+        misaligned = self.loaded_bytes(tile_m, tile_n) if is_plain and self._misaligned else 0
         return float(constants.filled_byte * filled + constants.misaligned_byte * misaligned)
 
     @functools.cached_property
