@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("error::tirx_cuda.FallbackWarning")
 
 SLOW = [(f"model-{name}", chip) for name in decoders.CONFIGS for chip in ("h100", "b200")]
 SLOW += [("model-Llama-3", "h100"), ("model-GptOss", "a100"), ("model-Gemma3-2", "a100"), ("paged", "b200")]
-SLOW += [("chains-0-12", "h100"), ("chains-100-12", "b200")]
+SLOW += [("chains-0-12", "h100"), ("chains-100-12", "b200"), ("chains_of_odd_widths", "h100")]
 SLOW += [(case, "h100") for case in ("generation", "growing_cache", "sampling-8-0.9", "sampling-0-0.8")]
 SLOW += [(f"quantized-{name}", "h100") for name in ("auto_awq", "gpt_oss", "ct_mixtral", "fp8_blocks")]
 
@@ -22,10 +22,6 @@ SLOW += [(f"quantized-{name}", "h100") for name in ("auto_awq", "gpt_oss", "ct_m
 def test_steps_update_their_state_in_place():
     printed = simulate(decoding.__file__, "graph", "paged", "states", "write_past_the_end")
     assert "An index of aten.index_copy.default at decoding.py" in printed
-
-
-def test_a_chain_takes_a_projection_of_any_width():
-    simulate(decoding.__file__, "chains_of_odd_widths")
 
 
 @pytest.mark.slow
