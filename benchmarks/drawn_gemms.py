@@ -1,6 +1,5 @@
 """The GEMMs to which the cost model is fitted, and the file that holds their configs' times."""
 
-import dataclasses
 import itertools
 import json
 import math
@@ -11,7 +10,7 @@ from pathlib import Path
 from tirx_cuda import Epilogue, Gemm
 from tirx_cuda.backend.chips import Chip
 from tirx_cuda.planning import keys
-from tirx_cuda.schedules.core.problem import Problem
+from tirx_cuda.schedules.core.problem import Problem, changed_fields
 from tirx_cuda.schedules.core.template import Config
 from tirx_cuda.schedules.gemm.family import GemmFamily
 from tirx_cuda.suites.goals import HOST_SUITE, shipped_shapes
@@ -64,12 +63,10 @@ def read_times(file: Path, chip: Chip) -> dict[Problem, Times]:
 
 def append_times(file: Path, chip: Chip, problem: Problem, times: Times) -> None:
     """A config's fields are left out where they have their defaults."""
-
-    def changed(config: Config) -> dict[str, object]:
-        defaults = {field.name: field.default for field in dataclasses.fields(config)}
-        return {name: value for name, value in keys.config_to_json(config).items() if defaults.get(name, ...) != value}
-
-    listed = [[changed(config), round(seconds * 1e6, 2)] for config, seconds in times.items()]
+    listed = [
+        [{"template": type(config).__name__, **changed_fields(config)}, round(seconds * 1e6, 2)]
+        for config, seconds in times.items()
+    ]
     row = {"chip": chip.name, "problem": problem.describe(), "times": listed}
     with file.open("a", encoding="utf-8") as out:
         out.write(json.dumps(row, separators=(",", ":")) + "\n")

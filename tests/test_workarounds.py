@@ -11,9 +11,8 @@ from tvm.s_tir import dlight
 from tvm.script import tirx as T
 
 import tirx_cuda
-from tirx_cuda import workarounds
 from tirx_cuda.nvgpu.statements import variable
-from tirx_cuda.workarounds import Piece, keep_predicates_of_reductions
+from tirx_cuda.workarounds import Piece, is_row_major, keep_predicates_of_reductions
 
 
 def holding(decorate):
@@ -126,4 +125,4 @@ def test_tvm_does_not_see_that_a_layout_of_three_symbolic_sizes_is_trivial():
     shape = (tvm.tirx.const(7, "int64"), *(tvm.tirx.Var(name, "int64") for name in ("n1", "n2", "n3")))
     buffer = tvm.tirx.decl_buffer(shape)
     assert not buffer.ty.layout.is_trivial()
-    assert workarounds.is_row_major(buffer)
+    assert is_row_major(buffer)

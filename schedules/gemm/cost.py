@@ -109,7 +109,6 @@ class CostBreakdown(NamedTuple):
     loaded_bytes: float  # the bytes loaded from L2
     waves: float  # the number of waves, which is fractional if the last is not full
     ctas: int  # the CTAs, if each had one tile
-    awkward_bytes: float = 0  # see `Model.awkward_bytes`
 
 
 def _smooth_maximum(times: tuple[float, ...], power: float) -> float:
@@ -185,11 +184,11 @@ class Model:
     def _overlapped_with_memory(self, *times: float) -> float:
         return _smooth_maximum(times, self.constants.memory_sharpness)
 
-    def seconds(self, cost: CostBreakdown) -> float:
+    def seconds(self, cost: CostBreakdown, awkward_bytes: float) -> float:
         """The estimated time. As in the profiler, the clock drops until the power draw fits the cap."""
         rates, constants, sms = self.rates, self.constants, self.chip.sms
         busy = constants.start + cost.cycles
-        l2 = (cost.loaded_bytes + cost.awkward_bytes) / self._l2_rate / constants.l2_efficiency
+        l2 = (cost.loaded_bytes + awkward_bytes) / self._l2_rate / constants.l2_efficiency
         dram = (
             self._dram_seconds
             / constants.dram_efficiency

@@ -388,12 +388,9 @@ class GemmSpec:
 
     def seconds(self) -> float:
         """The cost model's estimate."""
-        cost = self.reduction.cost(self)
-        if self.loader.uses_tma:
-            cost = cost._replace(awkward_bytes=self.model.awkward_bytes(*self.tiling.span, self.loader.is_plain))
-        return self.model.seconds(self._after_previous_kernel(cost)) + sum(
-            part.other_seconds(self) for part in self.parts
-        )
+        cost = self._after_previous_kernel(self.reduction.cost(self))
+        awkward = self.model.awkward_bytes(*self.tiling.span, self.loader.is_plain) if self.loader.uses_tma else 0
+        return self.model.seconds(cost, awkward) + sum(part.other_seconds(self) for part in self.parts)
 
     @property
     def releases_early(self) -> bool:
