@@ -1,20 +1,18 @@
-"""Runs many drawn cases on all cores, and lists those that fail. docs/architecture.md has the command.
-
-python sweeps/differential.py COUNT [FIRST_SEED] [KIND]
-"""
+"""Runs many drawn cases on all cores, and lists those that fail. docs/architecture.md has the commands."""
 
 import functools
-import gc
-import os
-import queue
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Annotated
+
+import typer
+from workers import on_all_cores
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support import drawn_calls, drawn_kernels, drawn_programs, drawn_rows
+from support import drawn_calls, drawn_kernels, drawn_programs, drawn_rows, machines
 
-from tirx_cuda.tuning.worker import Failure, Worker
+from tirx_cuda.backend import driver
+from tirx_cuda.tuning.worker import Failure
 
 KINDS = {
     "te": drawn_programs.check_te,
@@ -30,35 +28,35 @@ TURNS = ("te", "call", "te", "call", "relax", "rows", "rows", "relax-rows", "sor
 TIMEOUT = 300
 
 
-def check(kind, seed):
-    gc.freeze()  # otherwise the garbage collector keeps rescanning TVM's modules
-    KINDS[kind](seed)
-
-
-def run(idle, only, seed):
-    kind, worker = only or TURNS[seed % len(TURNS)], idle.get()
+def has_failed(only, machine, worker, seed):
+    kind = only or TURNS[seed % len(TURNS)]
     try:
-        return worker.call(TIMEOUT, check, kind, seed) or 0
+        worker.call(TIMEOUT, KINDS[kind], seed, machine)
     except Failure as failure:
         print(f"{kind} {seed}: {failure}", flush=True)
-        return 1
+        worker.stop()  # a fault on the GPU ruins the process's context
+        return True
     finally:
-        if seed % 200 == 0:  # a process keeps every kernel that it has loaded
-            worker.stop()
+        if seed % 200 == 0:
             print(f"At seed {seed}.", file=sys.stderr, flush=True)
-        idle.put(worker)
+    return False
 
 
-def main(count, first=0, only=None):
-    idle, jobs = queue.SimpleQueue(), len(os.sched_getaffinity(0))
-    for _ in range(jobs):
-        idle.put(Worker())
-    with ThreadPoolExecutor(jobs) as pool:
-        failed = sum(pool.map(functools.partial(run, idle, only), range(int(first), int(first) + int(count))))
+def main(
+    count: int,
+    first: Annotated[int, typer.Argument(help="The first seed.")] = 0,
+    kind: Annotated[str | None, typer.Argument(help=f"One of {', '.join(KINDS)}.")] = None,
+    gpu: Annotated[bool, typer.Option(help="Run every case on the local GPU, whatever chip it drew.")] = False,
+) -> None:
+    if kind not in (None, *KINDS):
+        raise typer.BadParameter(f"The kind is {kind}, but it must be one of {', '.join(KINDS)}.")
+    if gpu:
+        driver.require_gpu("Leave out --gpu, and run the sweep under `tirx-cuda simulate`.")
+    machine = machines.LocalGpu() if gpu else machines.SIMULATOR
+    failed = sum(on_all_cores(functools.partial(has_failed, kind, machine), range(first, first + count)))
     print(f"{failed} of {count} cases failed.")
-    return int(failed > 0)
+    raise typer.Exit(failed > 0)
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    sys.exit(main(*sys.argv[1:]))
+    typer.run(main)

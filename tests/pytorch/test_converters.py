@@ -12,8 +12,8 @@ from tirx_cuda.relax import from_torch
 
 torch = pytest.importorskip("torch")
 
-import opinfo  # noqa: E402
 import torch.nn.functional as F  # noqa: E402
+from support import opinfo_samples  # noqa: E402
 from support.torch_programs import PRIMITIVE_OPINFOS, Function, assert_drawn_samples_are_right, assert_matches, exported  # noqa: E402
 from torch.export import Dim  # noqa: E402
 
@@ -74,7 +74,7 @@ def test_a_draw_of_pytorchs_samples_holds_every_converter(monkeypatch):
 def test_the_sweep_reports_a_wrong_converter_and_a_crash(monkeypatch):
     monkeypatch.setitem(program.CONVERTERS, "aten.floor.default", program.CONVERTERS["aten.ceil.default"])
     monkeypatch.setitem(program.CONVERTERS, "aten.sin.default", lambda *_: 1 / 0)
-    outcomes = [opinfo.run([opinfo.Case(name, "float32", 0)])[0] for name in ("floor", "sin")]
+    outcomes = [opinfo_samples.run([opinfo_samples.Case(name, "float32", 0)])[0] for name in ("floor", "sin")]
     assert [outcome.verdict for outcome in outcomes] == ["wrong", "crashed"]
 
 
@@ -128,7 +128,7 @@ def test_a_loaded_program_keeps_its_guards():
     torch.export.save(
         torch.export.export(Even(), (torch.ones(6),), dynamic_shapes=[{0: Dim.AUTO}]), file := io.BytesIO()
     )
-    compiled = opinfo.compiled(from_torch(torch.export.load(io.BytesIO(file.getvalue()))))
+    compiled = opinfo_samples.compiled(from_torch(torch.export.load(io.BytesIO(file.getvalue()))))
     assert compiled(torch.ones(4))[0].tolist() == [2] * 4
     with pytest.raises(ValueError, match=r"x.shape\[0\] % 2 == 0"):
         compiled(torch.ones(5))

@@ -7,7 +7,7 @@ import random
 import warnings
 
 import numpy as np
-from support.gemms import target
+from support.machines import SIMULATOR, aligned
 
 import tirx_cuda
 
@@ -21,10 +21,7 @@ class Call:
         return self.random.choice(options)
 
     def memory(self, shape, dtype):
-        size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-        block = np.zeros(size + 64, np.uint8)
-        array = block[-block.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-        array[...] = self.numbers.integers(-2, 3, shape)
+        array = aligned(np.asarray(self.numbers.integers(-2, 3, shape)).astype(dtype))
         self.memories.append(array)
         return array
 
@@ -117,7 +114,7 @@ def int4(call):
     return a, packed.T, options, product + options.get("residual", 0)
 
 
-def check_call(seed):
+def check_call(seed, machine=SIMULATOR):
     call = Call(seed)
     kind = call.choose(*[dense] * 8, grouped, int4)
     a, b, options, expected = kind(call)
@@ -130,7 +127,7 @@ def check_call(seed):
     old = out.copy()
     try:
         with warnings.catch_warnings(action="ignore", category=tirx_cuda.FallbackWarning):
-            tirx_cuda.matmul(a, b, **options, simulate=target(chip))
+            machine.matmul(chip, a=a, b=b, **options)
     except ValueError as error:
         assert isinstance(error, tirx_cuda.Error) and call.may_be_refused, f"{error}: {story}"
     else:

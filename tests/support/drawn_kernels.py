@@ -1,10 +1,14 @@
-"""A problem and a config of one template, drawn from a seed, and compared with NumPy on the simulator."""
+"""A problem and a config of one template, drawn from a seed, and compared with NumPy."""
 
 import random
 
-from support.gemms import assert_exact
+import numpy as np
+from support.gemms import exact_output
+from support.machines import SIMULATOR
 
+import tirx_cuda
 from tirx_cuda import Epilogue, Gemm
+from tirx_cuda.backend import targets
 from tirx_cuda.backend.targets import CHIPS
 from tirx_cuda.schedules import (
     BlackwellConfig,
@@ -18,6 +22,7 @@ from tirx_cuda.schedules import (
     SplitConfig,
 )
 from tirx_cuda.schedules.core.registry import why_not
+from tirx_cuda.schedules.gemm import reference
 
 E4M3, E5M2, E2M1, E3M2 = "float8_e4m3fn", "float8_e5m2", "float4_e2m1fn", "float6_e3m2fn"
 DENSE = (
@@ -179,9 +184,9 @@ def _problem(choose, types, limits):
     return problem, {axis: size for axis, size in extents.items() if size}
 
 
-def draw(seed):
+def draw(seed, kinds=KINDS):
     """It draws again until the problem is one, and the config is legal for it."""
-    choose, (draw_config, chip, types, limits) = random.Random(seed).choice, KINDS[seed % len(KINDS)]
+    choose, (draw_config, chip, types, limits) = random.Random(seed).choice, kinds[seed % len(kinds)]
     while True:
         try:
             problem, extents = _problem(choose, types, limits)
@@ -197,6 +202,19 @@ def draw(seed):
             return problem, config, chip, extents
 
 
-def check_kernel(seed):
-    problem, config, chip, extents = draw(seed)
-    assert {variant.config for variant in assert_exact(problem, config, chip=chip, seed=seed, **extents)} == {config}
+def check_kernel(seed, machine=SIMULATOR):
+    """The draw leaves out the kinds of kernel that the machine cannot run."""
+    problem, config, chip, extents = draw(seed, _kinds_for(machine))
+    kernel = tirx_cuda.compile(problem, machine.target(chip), config)
+    assert {variant.config for variant in kernel.variants} == {config}
+    arguments = reference.make_arguments(problem, seed=seed, exact=True, **extents)
+    wanted = exact_output(problem, arguments)
+    machine.run(kernel, *arguments.values(), seed=seed)
+    np.testing.assert_array_equal(arguments["out"].astype(np.float64), wanted, err_msg=f"{problem} with {config}")
+
+
+def _kinds_for(machine):
+    def arch(chip):
+        return targets.chip_of(targets.resolve(machine.target(chip))).arch
+
+    return [kind for kind in KINDS if kind[0] is _portable or arch(kind[1]) == CHIPS[kind[1]].arch]

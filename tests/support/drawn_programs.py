@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import ml_dtypes
 import numpy as np
 import tvm
-from support.gemms import target
+from support.machines import SIMULATOR, aligned
 from tvm import relax, te, tirx, topi
 
 import tirx_cuda
@@ -291,18 +291,11 @@ def _needed(p, outputs):
     return [value for value in p.values if value in needed]
 
 
-def _aligned(array):
-    block = np.empty(array.nbytes + 64, np.uint8)
-    result = block[-block.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
-    result[...] = array
-    return result
-
-
 def _data(p, value, seed):
     generator, shape = np.random.default_rng(seed), [p.extent(size) for size in value.shape]
     low = 0 if value.dtype == "uint8" else -1
     numbers = generator.integers(low, 2, shape) if value.is_whole else generator.integers(0, 4, shape) / 10
-    return _aligned(numbers.astype(np.float32).astype(p.stored(value.dtype)))
+    return aligned(numbers.astype(np.float32).astype(p.stored(value.dtype)))
 
 
 def _compare(p, value, actual, expected):
@@ -354,22 +347,22 @@ def _llvm():
     return tvm.target.Target({"kind": "llvm", "opt-level": 0})
 
 
-def check_te(seed):
+def check_te(seed, machine=SIMULATOR):
     p, last = draw(seed)
     func, chip = _function(p, last), p.choose("h100", "h100", "b200", "rtx5090")
     shape = [p.extent(dim) for dim in last.shape]
-    out = _aligned(np.full(shape, 99, np.float32).astype(last.dtype))
+    out = aligned(np.full(shape, 99, np.float32).astype(last.dtype))
     with warnings.catch_warnings(action="ignore", category=tirx_cuda.FallbackWarning):
         warnings.simplefilter("ignore", tirx_cuda.SlowCodeWarning)  # a drawn program may spill
-        kernel = tirx_cuda.compile(func.with_attr("global_symbol", p.name()), target(chip))
-    kernel.simulate(*_arrays(p, [last], seed), out)
+        kernel = tirx_cuda.compile(func.with_attr("global_symbol", p.name()), machine.target(chip))
+    machine.run(kernel, *_arrays(p, [last], seed), out)
     p.is_for_llvm = True
     expected = tvm.runtime.empty(shape, p.stored(last.dtype))
     tvm.compile(_function(p, last), _llvm())(*map(tvm.runtime.tensor, _arrays(p, [last], seed)), expected)
     _compare(p, last, out, expected.numpy())
 
 
-def check_relax(seed):
+def check_relax(seed, machine=SIMULATOR):
     """It needs a GPU, which may be the simulated one. Some intermediates are outputs too."""
     p, last = draw(seed)
     computed = [value for value in p.values if value.compute]
@@ -380,7 +373,7 @@ def check_relax(seed):
         return [tensor.numpy() for tensor in main(*(tvm.runtime.tensor(x, device) for x in _arrays(p, outputs, seed)))]
 
     with warnings.catch_warnings(action="ignore", category=tirx_cuda.FallbackWarning):
-        actual = run(tvm.cuda(), tvm.target.Target(target()), relax_pipeline="tirx_cuda")
+        actual = run(tvm.cuda(), tvm.target.Target(machine.target("h100")), relax_pipeline="tirx_cuda")
     p.is_for_llvm = True
     for value, ours, theirs in zip(outputs, actual, run(tvm.cpu(), _llvm()), strict=True):
         _compare(p, value, ours, theirs)

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 import tvm
-from support.gemms import target
+from support.machines import SIMULATOR, aligned
 from tvm import relax, te, tirx, topi
 
 import tirx_cuda
@@ -415,13 +415,6 @@ def _inputs(p, outputs):
     return [value for value in _needed(p, outputs) if not value.compute]
 
 
-def _aligned(array):
-    block = np.empty(array.nbytes + 64, np.uint8)
-    result = block[-block.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
-    result[...] = array
-    return result
-
-
 def _story(p, outputs):
     return " > ".join(
         f"{operand.note} {operand.dtype}{list(operand.tensor.shape)}={list(operand.shape)}"
@@ -451,25 +444,25 @@ def _drawn_config(p, problem, chip):
     return config
 
 
-def _run(p, func, inputs, outputs, story):
-    """On the simulator. Returns False if no row kernel takes the function."""
-    chosen = targets.resolve(target(p.choose("h100", "h100", "b200", "a100", "rtx5090")))
+def _run(p, machine, func, inputs, outputs, story):
+    """Returns False if no row kernel takes the function."""
+    chosen = targets.resolve(machine.target(p.choose("h100", "h100", "b200", "a100", "rtx5090")))
     if (found := decide(func, "main", chosen).match) is None:
         return False
     config = _drawn_config(p, found.problem, targets.chip_of(chosen))
-    results = [_aligned(np.full(operand.shape, 99, np.float32).astype(operand.dtype)) for operand in outputs]
+    results = [aligned(np.full(operand.shape, 99, np.float32).astype(operand.dtype)) for operand in outputs]
     with warnings.catch_warnings(action="ignore", category=tirx_cuda.SlowCodeWarning):  # a drawn config may spill
         kernel = tirx_cuda.compile(func, chosen, config)
-    kernel.simulate(*(_aligned(operand.array) for operand in inputs), *results, seed=p.random.randrange(100))
+    machine.run(kernel, *(aligned(operand.array) for operand in inputs), *results, seed=p.random.randrange(100))
     _compare(outputs, results, f"{story} with {config} on {chosen.attrs['arch']}")
     return True
 
 
-def check_te(seed):
+def check_te(seed, machine=SIMULATOR):
     p, outputs = draw(seed, steps=5, collectives=2)
     inputs, story = _inputs(p, outputs), _story(p, outputs)
     func = te.create_prim_func([operand.tensor for operand in (*inputs, *outputs)])
-    is_taken = _run(p, func, inputs, outputs, story)
+    is_taken = _run(p, machine, func, inputs, outputs, story)
     if is_taken and p.llvm_agrees:
         expected = [tvm.runtime.empty(operand.shape, operand.dtype) for operand in outputs]
         try:
@@ -481,7 +474,7 @@ def check_te(seed):
     return is_taken
 
 
-def check_relax(seed):
+def check_relax(seed, machine=SIMULATOR):
     """It needs a GPU, which may be the simulated one."""
     p, outputs = draw(seed, steps=9, collectives=3)
     builder, inputs = relax.BlockBuilder(), _inputs(p, outputs)
@@ -496,13 +489,13 @@ def check_relax(seed):
             result = builder.emit_output(relax.Tuple([variables[operand] for operand in outputs]))
         builder.emit_func_output(result)
     with warnings.catch_warnings(action="ignore", category=tirx_cuda.FallbackWarning):
-        executable = tvm.compile(builder.get(), tvm.target.Target(target()), relax_pipeline="tirx_cuda")
+        executable = tvm.compile(builder.get(), tvm.target.Target(machine.target("h100")), relax_pipeline="tirx_cuda")
     arguments = (tvm.runtime.tensor(np.array(operand.array, order="C"), tvm.cuda()) for operand in inputs)
     actual = relax.VirtualMachine(executable, tvm.cuda())["main"](*arguments)
     _compare(outputs, [operand.numpy() for operand in actual], _story(p, outputs))
 
 
-def check_sort(seed):
+def check_sort(seed, machine=SIMULATOR):
     p, x = _start(seed, (*FLOATS, *INTEGERS, "bool", *FLOAT8))
     if x.dtype in FLOATS and p.chance(0.7):
         x.array[...] = np.where(np.isfinite(x.wide), p.numbers.standard_normal(x.shape) * (x.wide != 0), x.wide)
@@ -524,10 +517,10 @@ def check_sort(seed):
     )
     outputs = list(map(Value, arrays, tensors if kind == "both" else [tensors]))
     func = te.create_prim_func([operand.tensor for operand in (x, *outputs)])
-    assert _run(p, func, [x], outputs, f"{_story(p, [x])}, the first {k} along {axis}")
+    assert _run(p, machine, func, [x], outputs, f"{_story(p, [x])}, the first {k} along {axis}")
 
 
-def check_scatter(seed):
+def check_scatter(seed, machine=SIMULATOR):
     p, updates = _start(seed, ("float32", "float64", "int32", "int64"))
     name = p.choose("add", "add", "multiply", *["max"] * ("int" in updates.dtype))
     axis, size, is_by_row = p.axis(updates), p.choose(1, 5, 64, 300), p.chance(0.5)
@@ -554,5 +547,10 @@ def check_scatter(seed):
         [*(operand.tensor for operand in (*inputs, out)), te.compute(updates.tensor.shape, update)]
     )
     assert _run(
-        p, scatter_blocks.with_updates_applied(func), inputs, [out], f"{_story(p, inputs)}, {name} along {axis}"
+        p,
+        machine,
+        scatter_blocks.with_updates_applied(func),
+        inputs,
+        [out],
+        f"{_story(p, inputs)}, {name} along {axis}",
     )

@@ -15,11 +15,16 @@ def assert_exact(problem, config=None, *, chip="h100", sms=4, seed=0, kernel=Non
     """Small-integer inputs must give the rounded float64 result, and leave other rows alone. Returns what ran."""
     kernel = kernel or tirx_cuda.compile(problem, target(chip, sms), config)
     arguments = reference.make_arguments(problem, seed=seed, exact=True, **extents) | (changes or {})
-    expected, out = reference.expected(problem, arguments), arguments["out"]
-    wanted = np.where(np.isnan(expected), out.astype(np.float64), rounded(np.nan_to_num(expected), out.dtype))
+    wanted = exact_output(problem, arguments)
     ran = kernel.simulate(*arguments.values(), seed=seed)
-    np.testing.assert_array_equal(out.astype(np.float64), wanted)
+    np.testing.assert_array_equal(arguments["out"].astype(np.float64), wanted)
     return ran
+
+
+def exact_output(problem, arguments):
+    """What `out` must hold after the call, in float64."""
+    expected, out = reference.expected(problem, arguments), arguments["out"]
+    return np.where(np.isnan(expected), out.astype(np.float64), rounded(np.nan_to_num(expected), out.dtype))
 
 
 def assert_close(problem, config=None, *, chip="h100", sms=4, seed=0, **extents):

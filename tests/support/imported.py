@@ -59,7 +59,7 @@ def run(mod, *calls):
 def simulate(script, *arguments, chip="h100"):
     """What a script prints on the simulated GPU."""
     command = [Path(sys.executable).with_name("tirx-cuda"), "simulate", "--target", f"tirx_cuda/{chip}", script]
-    folders = [str(ROOT / folder) for folder in ("tests", "examples", "sweeps")]
+    folders = [str(ROOT / folder) for folder in ("tests", "examples")]
     paths = os.pathsep.join([*folders, os.environ.get("PYTHONPATH", "")])
     done = subprocess.run(
         [*command, *arguments], env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True

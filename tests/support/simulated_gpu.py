@@ -109,23 +109,41 @@ class Recorder:
 
 
 def view(tensor, shape, strides):
-    """Of a tensor on the GPU, with strides in elements: NumPy's view of its memory, under another device."""
+    """Of a tensor on the GPU, with strides in elements."""
     import numpy as np
 
-    first = np.frombuffer((ctypes.c_uint8 * tensor.dtype.itemsize).from_address(tensor.data_ptr()), str(tensor.dtype))
-    return as_if_on_gpu(np.lib.stride_tricks.as_strided(first, shape, [step * first.itemsize for step in strides]))
+    first = np.empty(1, str(tensor.dtype))
+    layout = np.lib.stride_tricks.as_strided(first, shape, [step * first.itemsize for step in strides])
+    return tensor_at(tensor.data_ptr(), layout)
 
 
 def as_if_on_gpu(array):
     """A tensor over the array's memory, whose device is GPU 0."""
+    return tensor_at(array.ctypes.data, array)
+
+
+def tensor_at(address, layout):
+    """A tensor at an address of GPU 0, with the shape, strides and dtype of a NumPy array."""
     import tvm_ffi
 
-    capsule = array.__dlpack__()
+    capsule = layout.view(f"uint{8 * layout.itemsize}").__dlpack__(max_version=(1, 0))  # NumPy exports no bfloat16
     get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
-    ctypes.c_int.from_address(get(capsule, b"dltensor") + 8).value = tvm_ffi.DLDeviceType.kDLCUDA
+    header = _DLPackHeader.from_address(get(capsule, b"dltensor_versioned"))
+    header.data, header.device_type = address, tvm_ffi.DLDeviceType.kDLCUDA
+    header.type_code = tvm_ffi.dtype(str(layout.dtype)).type_code
     return tvm_ffi.from_dlpack(capsule)
+
+
+class _DLPackHeader(ctypes.Structure):
+    """The first fields of a `DLManagedTensorVersioned`."""
+
+    _fields_ = (
+        *((name, ctypes.c_uint64) for name in ("version", "manager", "deleter", "flags", "data")),
+        *((name, ctypes.c_int32) for name in ("device_type", "device_id", "ndim")),
+        ("type_code", ctypes.c_uint8),
+    )
 
 
 def run_python(code, *arguments, env):

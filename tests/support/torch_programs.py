@@ -9,10 +9,10 @@ import sys
 import traceback
 import warnings
 
-import opinfo
 import pytest
 import torch
 import torch.nn.functional as F
+from support import opinfo_samples
 from torch.export import Dim
 
 import tirx_cuda
@@ -39,7 +39,7 @@ _OTHERS = """
     torch.ops.aten._safe_softmax.default unfold var_mean vdot
 """
 PRIMITIVE_OPINFOS = sorted(
-    {name for name in opinfo.core_operators() if not name.startswith(_REFUSED)} | {*_OTHERS.split()}
+    {name for name in opinfo_samples.core_operators() if not name.startswith(_REFUSED)} | {*_OTHERS.split()}
 )
 
 
@@ -62,11 +62,11 @@ def exported(function, *inputs, symbolic=None):
 
 def assert_matches(function, *inputs, symbolic=None, others=(), tolerance=None):
     """On the example inputs and on the `others`, in shape, type and value. It returns the compiled function."""
-    compiled = opinfo.compiled(from_torch(exported(function, *inputs, symbolic=symbolic)))
+    compiled = opinfo_samples.compiled(from_torch(exported(function, *inputs, symbolic=symbolic)))
     for given in (inputs, *others):
         expected = torch.utils._pytree.tree_leaves(function(*given))
         for output, (ours, theirs) in enumerate(zip(compiled(*given), map(torch.as_tensor, expected), strict=True)):
-            bound = (tolerance or opinfo.TOLERANCES.get(theirs.dtype, 0)) * theirs.is_floating_point()
+            bound = (tolerance or opinfo_samples.TOLERANCES.get(theirs.dtype, 0)) * theirs.is_floating_point()
             assert ours.dtype == theirs.dtype, f"output {output}"
             torch.testing.assert_close(
                 ours.double(),
@@ -83,11 +83,15 @@ def assert_drawn_samples_are_right(count, seed, *, with_empty_tensors=True):
     """Two may be refused, as a sample that changes its weights is."""
 
     def is_wanted(case):
-        sample = opinfo.samples_of(case.operator, case.dtype)[case.number]
+        sample = opinfo_samples.samples_of(case.operator, case.dtype)[case.number]
         return with_empty_tensors or all(x.numel() for x in (sample.input, *sample.args) if torch.is_tensor(x))
 
-    groups = opinfo.drawn([list(filter(is_wanted, group)) for group in opinfo.cases_of(PRIMITIVE_OPINFOS)], count, seed)
-    others = [found for found in opinfo.run([case for group in groups for case in group]) if found.verdict != "right"]
+    groups = opinfo_samples.drawn(
+        [list(filter(is_wanted, group)) for group in opinfo_samples.cases_of(PRIMITIVE_OPINFOS)], count, seed
+    )
+    others = [
+        found for found in opinfo_samples.run([case for group in groups for case in group]) if found.verdict != "right"
+    ]
     assert len(others) <= 2 and all(found.verdict == "refused" for found in others), "\n".join(map(str, others))
 
 
