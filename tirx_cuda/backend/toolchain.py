@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import ToolchainError
+from .accumulator_reuse import with_reuses_separated
 from .compiler_errors import explain_nvrtc, explain_ptxas
 from .driver import cuda_home
 from .shared_pieces import comments_in
@@ -64,7 +65,7 @@ def compile_cuda(source: str, arch: str) -> Binary:
     """Compile CUDA source. The cubin is assembled from exactly the PTX that is returned, which the simulator runs."""
     lean = _LIBCUDACXX.sub(_TYPEDEFS, source, count=1)
     source = _PRELUDE + (source if "std::" in lean or "<cuda/" in lean or "<cooperative" in lean else lean)
-    ptx = with_toolchain_version(_nvrtc(source, arch))
+    ptx = with_reuses_separated(with_toolchain_version(_nvrtc(source, arch)))
     return assemble(annotate_ptx(ptx, source) + comments_in(source), arch)
 
 

@@ -37,8 +37,9 @@ def compiled(program: Any, inputs: Mapping[str, Any], target: Any, pipeline: str
 
 
 def relative_error(ours: Any, theirs: Any) -> float:
-    """Raises `Failure` unless a TVM tensor agrees with PyTorch's."""
-    actual, expected = torch.from_dlpack(ours.copyto(tvm.cpu())).float(), theirs.float().cpu()
+    """Raises `Failure` unless our tensor, which is TVM's or PyTorch's, agrees with PyTorch's own result."""
+    on_host = ours.cpu() if torch.is_tensor(ours) else torch.from_dlpack(ours.copyto(tvm.cpu()))
+    actual, expected = on_host.float(), theirs.float().cpu()
     if not (error := float((actual - expected).norm() / expected.norm())) <= _TOLERANCE:
         raise Failure(f"wrong result: its relative error is {error:.3g}")
     return error
