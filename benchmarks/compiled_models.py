@@ -1,11 +1,12 @@
-"""Models of `transformers` under `torch.compile`: our backend beside Inductor. It needs a GPU, but no network.
+"""Models of `transformers` under `torch.compile`: our backend beside eager mode and Inductor.
 
     python benchmarks/compiled_models.py [--dynamic] [MODEL ...]
 
-The weights are random, in bfloat16. Each backend is timed as it is called, and again as a replay of a CUDA graph, which
-leaves out the host's time.
+It needs a GPU, but no network. The weights are random, in bfloat16. The two backends are timed as they are called, and
+again as replays of CUDA graphs, which leaves out the host's time.
 """
 
+import functools
 import sys
 import time
 from collections.abc import Callable
@@ -73,13 +74,14 @@ def cell(result: dict[str, float]) -> str:
 def main(names: Annotated[list[str] | None, typer.Argument()] = None, dynamic: bool = False) -> None:
     if reason := driver.why_no_timing():
         sys.exit(f"Nothing was measured: {reason}.")
-    print("| Model | Speedup | With CUDA graphs | First call, s | Inductor's |")
+    print("| Model | Over eager mode | Over Inductor | With CUDA graphs | First call, s | Inductor's |")
     for name in names or MODELS:
         model, x = model_and_input(name)
         (ours, our_seconds), (peer, peer_seconds) = (
             compiled(model, x, backend, dynamic=dynamic) for backend in ("tirx_cuda", "inductor")
         )
-        cells = cell(model_timing.compare(ours, peer)), cell(model_timing.compare(captured(ours), captured(peer)))
+        pairs = (ours, functools.partial(model, x)), (ours, peer), (captured(ours), captured(peer))
+        cells = (cell(model_timing.compare(*pair)) for pair in pairs)
         print(f"| {name} | {' | '.join(cells)} | {our_seconds:.0f} | {peer_seconds:.0f} |", flush=True)
         torch.compiler.reset()
 

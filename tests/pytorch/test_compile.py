@@ -73,6 +73,17 @@ def test_one_graph_serves_any_count_of_rows_and_reads_the_current_weights(kernel
     assert kernels == ["gemm_linear_add_relu"] * 2
 
 
+def test_a_depthwise_convolution_and_global_pooling_are_compiled_whole(kernels):
+    """Pooling of a channels-last image ends with an `as_strided`, which is otherwise left to PyTorch."""
+
+    def block(x, weight):
+        y = functional.conv2d(x.permute(0, 3, 1, 2), weight, padding=1, groups=32)
+        return y, functional.adaptive_avg_pool2d(y, 1)
+
+    assert_as_eager(block, compiled(block, fullgraph=True), lambda: [integers(2, 8, 8, 32), integers(32, 1, 3, 3)])
+    assert len(kernels) == 2
+
+
 def test_results_alias_and_inputs_change_as_in_eager_mode(kernels):
     def function(x, cache, rows):
         cache[rows] = x

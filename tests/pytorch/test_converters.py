@@ -183,3 +183,15 @@ def test_the_manual_lists_the_accepted_operators():
 def test_a_model_that_is_not_exported_is_refused():
     with pytest.raises(tirx_cuda.InvalidArgumentError, match=r"Pass the result of torch\.export\.export"):
         from_torch(Function(torch.relu))
+
+
+def test_a_depthwise_convolution_keeps_a_permuted_image_channels_last_and_transposes_its_filters_first():
+    """As in ConvNeXt. The filters are then the only tensor that is copied."""
+
+    def block(x, weight):
+        image = x.permute(0, 3, 1, 2)
+        return (F.conv2d(image, weight, padding=3, groups=96) + image).permute(0, 2, 3, 1)
+
+    mod = from_torch(exported(block, torch.empty(32, 56, 56, 96).half(), torch.empty(96, 1, 7, 7).half()))
+    text = str(tirx_cuda.relax.report(mod, "tirx_cuda/h100"))
+    assert "transpose (x1): elementwise 4704," in text and "elementwise 9633792" not in text

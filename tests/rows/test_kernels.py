@@ -44,6 +44,14 @@ def test_softmax_keeps_a_nan_in_its_row_and_gives_the_same_bits_on_each_run(conf
     assert first.tobytes() == second.tobytes()
 
 
+@pytest.mark.parametrize("shape", [(100_000, 768), (4096, 4096), (1024, 2048)])
+def test_a_column_reduction_combines_its_parts_in_parallel(shape):
+    """On an H100, one thread for all parts of a column is up to 9 times slower, and a cluster up to 3 times."""
+    func = te.create_prim_func(samples.column_max(te.placeholder(shape, "bfloat16")))
+    config = tirx_cuda.compile(func, "tirx_cuda/h100").variants[0].config
+    assert config.split and config.threads_per_row >= 32
+
+
 @pytest.mark.parametrize("config", [None, ColumnReductionConfig(threads_per_row=16, rows_per_cta=2, split=True)])
 def test_a_bfloat16_sum_is_accumulated_in_float32(config):
     x = te.placeholder((1024, 8), "bfloat16")  # a bfloat16 accumulator would stop at 256

@@ -18,7 +18,11 @@ from .reduction import SLOT_BYTES, ReductionConfig, ReductionKernel, ThreadLayou
 MAX_HELD = 64  # the elements of a thread's tile
 _MAX_SCANNED = 8  # the vectors of a thread that a scan takes at once, each with its own shuffles
 _MAX_SHARED_BYTES = 48 << 10
+_THREADS_PER_SM = 1024  # that are usually resident
 _BARRIER_SECONDS, _CLUSTER_BARRIER_SECONDS = 0.1e-6, 0.4e-6
+# As measured on an H100: the time for which a warp's load from another CTA occupies its SM, and the time in which a
+# thread loads the partial results of one part of a split.
+_REMOTE_LOAD_SECONDS, _PARTIAL_SECONDS = 5e-9, 0.35e-6
 
 
 class Lanes(NamedTuple):
@@ -105,7 +109,16 @@ class ReductionTemplate(Template[Rows, ReductionConfig]):
             * ((config.threads_per_row > 32) * _BARRIER_SECONDS + (config.cluster > 1) * _CLUSTER_BARRIER_SECONDS),
         )
         nothing = common.Launch(1, 32, 32, 0, 0, 1).seconds(chip)
-        return launch.seconds(chip) + (self.kernel_count(problem, config) - 1) * nothing
+        combining = _combining_seconds(launch, config, parts, len(program.collectives) * lanes.rows, chip)
+        return launch.seconds(chip) + combining + (self.kernel_count(problem, config) - 1) * nothing
+
+
+def _combining_seconds(launch: common.Launch, config: ReductionConfig, parts: int, results: int, chip: Chip) -> float:
+    """Return the time to combine the `results` of a thread over the CTAs that share its row, where nothing hides it."""
+    if config.split:
+        return float(ceil_div(parts, config.threads_per_row) * _PARTIAL_SECONDS)
+    last_warps = min(ceil_div(launch.ctas, chip.sms) * config.threads, _THREADS_PER_SM) / 32
+    return float(last_warps * results * config.cluster * _REMOTE_LOAD_SECONDS * (config.cluster > 1))
 
 
 def _sector_waste(problem: Rows, lanes: Lanes, adjacent: int) -> float:

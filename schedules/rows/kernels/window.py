@@ -26,6 +26,8 @@ from .reduction_template import has_scan
 
 _MAX_TERMS = 320  # that are written out, which bounds the compile time
 _MIN_REUSE = 1.5  # the mean number of terms that use each element of an input
+_MAX_COALESCED_STRIDE = 4  # in elements, between the loads of adjacent outputs
+_SCATTERED_LOAD = 48  # the instructions that take as long as a load with a larger stride, as measured on an H100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,7 @@ class _Tiling(NamedTuple):
     position_axis: Atom | None
     taps: tuple[Atom, ...]
     loaded: float  # the elements that a thread loads for one step of its loop
+    scattered: float  # those of them that adjacent threads load from different sectors
 
 
 def _has_windows(program: Program) -> bool:
@@ -76,11 +79,12 @@ def _tiling(problem: Rows, config: WindowConfig) -> _Tiling:
     loads = [access for access in program.accesses if not access.is_store]
     spans = [(program.rows[-1], lanes), *((axis, evaluate(extent_of(axis))) for axis in taps)]
 
-    def loaded(axis: Atom | None) -> int:
-        return sum(_distinct(load, [*spans, (axis, config.positions)] if axis else spans) for load in loads)
+    def loaded(axis: Atom | None, accesses: Sequence[Access] = loads) -> int:
+        return sum(_distinct(load, [*spans, (axis, config.positions)] if axis else spans) for load in accesses)
 
     axis = min(reversed(program.rows[:-1]), key=loaded, default=None) if config.positions > 1 else None
-    return _Tiling(lanes, axis, taps, loaded(axis))
+    scattered = [load for load in loads if abs(evaluate(load.offset.stride(program.rows[-1]))) > _MAX_COALESCED_STRIDE]
+    return _Tiling(lanes, axis, taps, loaded(axis), loaded(axis, scattered))
 
 
 def _layout(expansion: Expansion, tiling: _Tiling, positions: int) -> ThreadLayout:
@@ -149,6 +153,7 @@ class WindowTemplate(Template[Rows, WindowConfig]):
             threads *= ceil_div(extent, config.positions) * config.positions / extent
         size = program.element_size(program.streams[0])
         per_step = outputs * config.taps * len(program.collectives) + tiling.loaded * (1 + 12 / tiling.lanes)
+        per_step += tiling.scattered * _SCATTERED_LOAD
         return common.Launch(
             ctas=math.ceil(threads / config.threads),
             threads=config.threads,

@@ -247,7 +247,9 @@ class Builder:
         order = [axis % x.ndim for axis in order]
         shape = tuple(x.shape[axis] for axis in order)
         if isinstance(x, Stored):
-            return dataclasses.replace(x, shape=shape, axes=tuple(x.axes[axis] for axis in order))
+            permuted = dataclasses.replace(x, shape=shape, axes=tuple(x.axes[axis] for axis in order))
+            # With three axes, this order is any transposed batch of matrices.
+            return channels_last(permuted) if x.ndim > 3 and has_channels_last(permuted) else permuted
         return self.compute("permute", shape, lambda at: x[[at[order.index(axis)] for axis in range(x.ndim)]])
 
     def transpose(self, x: Tensor) -> Tensor:
@@ -306,6 +308,11 @@ class Builder:
 def channels_last(x: Tensor) -> Tensor:
     """Mark the tensor's order in memory as one that elementwise operators, pooling and padding keep."""
     return dataclasses.replace(x, is_channels_last=True) if isinstance(x, Stored) else x
+
+
+def has_channels_last(x: Tensor) -> bool:
+    """True if the second axis is the last one in memory, and the others keep their order."""
+    return isinstance(x, Stored) and x.axes == (0, x.ndim - 1, *range(1, x.ndim - 1))
 
 
 def _is_exact(source: str, target: str) -> bool:

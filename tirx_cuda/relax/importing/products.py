@@ -7,7 +7,7 @@ from tvm import tirx
 
 from ...nvgpu.statements import Expr, cast
 from ...schedules.elementwise.precision import HALVES
-from .builder import SUM, Builder, channels_last
+from .builder import SUM, Builder, channels_last, has_channels_last
 from .call import Call, converts
 from .pooling import per_axis
 from .scalars import compute_type, convert, multiply, widen
@@ -105,6 +105,8 @@ def _convolution(
         ]
     if x.dtype in HALVES and groups == 1:
         x, weight = _stored_channels_last(builder, x), _stored_channels_last(builder, weight)
+    elif groups != 1 and has_channels_last(x):
+        x, weight = channels_last(x), _stored_filters_last(builder, weight)
     (filters, channels, *kernel), zero = weight.shape, convert(0, x.dtype)
 
     def term(at: Indices, steps: Indices) -> Expr:
@@ -131,6 +133,12 @@ def _convolution(
 def _stored_channels_last(builder: Builder, x: Tensor) -> Tensor:
     last = builder.contiguous(builder.permute(x, [0, *range(2, x.ndim), 1]))
     return channels_last(builder.permute(last, [0, -1, *range(1, x.ndim - 1)]))
+
+
+def _stored_filters_last(builder: Builder, weight: Tensor) -> Tensor:
+    """Adjacent threads of a grouped, channels-last convolution have adjacent filters, and so load these coalesced."""
+    last = builder.contiguous(builder.permute(weight, [*range(2, weight.ndim), 1, 0]))
+    return builder.permute(last, [-1, -2, *range(weight.ndim - 2)])
 
 
 def _as_forward_filters(builder: Builder, weight: Tensor, groups: int) -> Tensor:

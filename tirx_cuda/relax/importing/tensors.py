@@ -40,7 +40,7 @@ class Stored(Tensor):
 
     source: Any  # a te tensor: the placeholder of a Relax value, or a stage of the kernel that is being built
     axes: tuple[int, ...]  # for each axis, its position in `source`
-    is_channels_last: bool = False  # a convolution chose the order, and the operators after it keep that
+    is_channels_last: bool = False  # it is an image in that memory format, which the operators after it keep
 
     def __getitem__(self, at: Indices) -> Expr:
         ordered = sorted(zip(self.axes, at, strict=True), key=lambda pair: pair[0])

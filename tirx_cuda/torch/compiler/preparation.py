@@ -1,10 +1,12 @@
 """Brings a graph into the form that the Relax pipeline compiles best. Reading a symbolic number adds a guard on it."""
 
+import operator
 from typing import Any
 
 import torch
 from torch._dynamo.source import FloatTensorSource, LocalSource
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...relax.importing.call import operator_of
 from .nodes import example_of, symbol_of
@@ -35,8 +37,25 @@ def prepare(graph: Any) -> None:
         graph.erase_node(check)  # tracing has passed it
     for view in graph.find_nodes(op="call_function", target=aten._unsafe_view.default):
         view.target = aten.view.default  # as `torch.export` writes it, and so as the importer's patterns expect it
+    for view in graph.find_nodes(op="call_function", target=aten.as_strided.default):
+        if _is_same_view(example_of(view), example_of(view.args[0])):
+            view.target, view.args, view.kwargs = aten.alias.default, view.args[:1], {}
     _guard_signs(graph)
     _guard_attention(graph)
+
+
+def _is_same_view(view: Any, base: Any) -> bool:
+    """True if only the strides of axes of size 1 differ, as where global pooling marks its result as channels-last."""
+
+    def layout(tensor: Any) -> list[Any]:
+        strides = (
+            stride
+            for stride, size in zip(tensor.stride(), base.shape, strict=True)
+            if not statically_known_true(size == 1)
+        )
+        return [tensor.storage_offset(), *tensor.shape, *strides]
+
+    return view.ndim == base.ndim and all(map(statically_known_true, map(operator.eq, layout(view), layout(base))))
 
 
 def _guard_signs(graph: Any) -> None:
