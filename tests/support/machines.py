@@ -10,6 +10,7 @@ from support.simulated_gpu import tensor_at
 
 import tirx_cuda
 from tirx_cuda.backend import driver
+from tirx_cuda.backend.targets import CHIPS
 
 _ALIGNMENT = 64
 
@@ -36,11 +37,11 @@ class Simulator:
 
 
 class LocalGpu:
-    """A case that drew this GPU's chip uses a few SMs, as on the simulator. The other cases use all of them."""
+    """A case that drew this GPU's architecture uses a few SMs, as on the simulator. Other cases use all of them."""
 
     def target(self, chip):
         local = driver.local_chip()
-        return target(chip) if chip == local.name else target(local.name, local.sms)
+        return target(local.name) if CHIPS[chip].arch == local.arch else target(local.name, local.sms)
 
     def run(self, kernel, *arguments, seed=0):
         with _mirrored(arguments) as tensors:
