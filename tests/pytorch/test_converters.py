@@ -195,3 +195,17 @@ def test_a_depthwise_convolution_keeps_a_permuted_image_channels_last_and_transp
     mod = from_torch(exported(block, torch.empty(32, 56, 56, 96).half(), torch.empty(96, 1, 7, 7).half()))
     text = str(tirx_cuda.relax.report(mod, "tirx_cuda/h100"))
     assert "transpose (x1): elementwise 4704," in text and "elementwise 9633792" not in text
+
+
+def test_a_window_that_is_larger_than_the_image_takes_only_its_pixels():
+    """EfficientNet's pooling in `transformers` has a window of 1280 x 1280."""
+
+    def pooled(x):
+        return (
+            F.avg_pool2d(x, 1280, ceil_mode=True),
+            F.avg_pool2d(x, 40, padding=3, ceil_mode=True),
+            *F.max_pool2d(x, 30, 70, padding=3, dilation=2, ceil_mode=True, return_indices=True),
+        )
+
+    assert_matches(pooled, x := torch.randn(2, 8, 7, 6))
+    assert "reduction 16 x 42," in str(tirx_cuda.relax.report(from_torch(exported(pooled, x)), "tirx_cuda/h100"))

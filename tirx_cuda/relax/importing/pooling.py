@@ -42,6 +42,8 @@ def _fixed_windows(
     def window(size: Size, outputs: Size, taps: Size, step: Size, margin: Size, spacing: int) -> Window:
         call.require(outputs > 0)
         reach = (taps - 1) * spacing + 1
+        if all(isinstance(value, int) for value in (size, taps, margin)):
+            taps = min(taps, -(-(size + margin) // spacing))  # with `ceil_mode`, a window may be larger than the image
         return Window(
             size,
             taps,
