@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tvm
@@ -22,6 +22,7 @@ from ..schedules.matching.attention import has_softmax
 from ..walking import rewrite
 from .accounting import account
 from .attention import AttentionFuser, adopt_kv_caches
+from .bindings import with_bindings
 from .constants import is_constant, with_transposed_constant
 from .fusion import Fuser
 from .graph import ByStructure, Node, called_function, own_functions, pure_regions, read_graph
@@ -100,7 +101,7 @@ class Dispatch:
                 self._decline(function, found.softmax.name, ops, f"{found.reason}. So its scores are stored")
             else:
                 fused[last.var] = self._call(last.binding, function, ops, *splice(found.nodes), None, ())
-        return _with_bindings(body, lambda binding: fused.get(binding.var, binding))
+        return with_bindings(body, lambda binding: [fused.get(binding.var, binding)])
 
     def _rewrite(self, body: Any, function: str) -> Any:
         groups: dict[Any, Sequence[Node]] = {}
@@ -128,7 +129,7 @@ class Dispatch:
             func = self._mod[callee].without_attr("global_symbol")
             return self._call(binding, function, [callee.name_hint], func, list(arguments.fields), *copy)
 
-        return _with_bindings(body, replace)
+        return with_bindings(body, lambda binding: [replace(binding)])
 
     def _is_matmul(self, binding: Any) -> bool:
         func = called_function(self._mod, binding.value)
@@ -208,10 +209,6 @@ class Dispatch:
         decision.warn()
         self.kernels[name] = decision
         return self._builder.add_func(bound_function(decision).with_attr(OPAQUE), name), decision
-
-
-def _with_bindings(body: Any, change: Callable[[Any], Any]) -> Any:
-    return relax.SeqExpr([type(block)([*map(change, block.bindings)]) for block in body.blocks], body.body)
 
 
 def _entry_of_attention(function: str, name: str, ops: list[str]) -> MatmulReport:
