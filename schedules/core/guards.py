@@ -95,7 +95,8 @@ def _check_no_alias(arguments: Arguments[Any], operand: Operand, out: Operand) -
     problem = arguments.problem
     (low, high), (out_low, out_high) = _bounds(arguments, operand), _bounds(arguments, out)
     axes, out_axes = _axes(arguments, operand), _axes(arguments, out)
-    with when(all_of(low < out_high, out_low < high, *(extent > 0 for extent, _ in axes.values()))):
+    have_elements = (extent > 0 for extent, _ in (*axes.values(), *out_axes.values()))
+    with when(all_of(low < out_high, out_low < high, *have_elements)):
         harmless = [T.bool(False)]
         if operand.may_be_output and not out.blocks and operand.size == out.size and axes.keys() <= out_axes.keys():
             same = (

@@ -14,6 +14,7 @@ from tirx_cuda.schedules.rows.kernels.rows import RowReductionConfig
 from tirx_cuda.schedules.rows.kernels.sort import SortConfig
 from tirx_cuda.schedules.rows.kernels.top_k import TopKConfig
 from tirx_cuda.schedules.rows.kernels.transpose import TransposeConfig
+from tirx_cuda.schedules.rows.kernels.window import WindowConfig
 
 CLUSTER = RowReductionConfig(threads_per_row=64, items=2, cluster=2)
 SPLIT = RowReductionConfig(threads_per_row=64, items=1, split=True)
@@ -42,6 +43,25 @@ def test_softmax_keeps_a_nan_in_its_row_and_gives_the_same_bits_on_each_run(conf
     weights = np.exp(x.astype(float))
     np.testing.assert_allclose(first, weights / weights.sum(1, keepdims=True), rtol=1e-5)
     assert first.tobytes() == second.tobytes()
+
+
+def test_the_code_of_a_float64_maximum_grows_linearly_with_a_threads_terms():
+    """Its step names the running maximum twice, to keep NaNs. A window's taps are all terms of one thread."""
+    x, k = te.placeholder((4, 80), "float64"), te.reduce_axis((0, 8), "k")
+    maximum = te.comm_reducer(lambda a, b: tirx.Select(tirx.any(a < b, tirx.isnan(b)), b, a), tirx.min_value)
+    kernel = compiled(x, te.compute((4, 73), lambda i, j: maximum(x[i, j + k], k)), config=WindowConfig(taps=8))
+    assert max(map(len, kernel.cuda.splitlines())) < 5000
+    values = normal(4, 80, dtype="float64")
+    expected = np.lib.stride_tricks.sliding_window_view(values, 8, 1).max(-1)
+    np.testing.assert_array_equal(run(kernel, values, shape=(4, 73), dtype="float64"), expected)
+
+
+def test_an_empty_output_overlaps_nothing():
+    x = te.placeholder((te.var("rows"), 4100), "float64")
+    kernel = compiled(x, te.compute((x.shape[0] - 2, 4100), lambda i, j: x[i + 2, j] * 2))
+    memory = np.ones((3, 4100))
+    kernel.simulate(memory[:2], memory[2:][:0])  # it starts where x ends, as the next allocation of a GPU may
+    assert (memory == 1).all()
 
 
 @pytest.mark.parametrize("shape", [(100_000, 768), (4096, 4096), (1024, 2048)])

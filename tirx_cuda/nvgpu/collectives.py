@@ -1,6 +1,5 @@
 """Reductions and scans across threads: by shuffles in a warp, and through shared memory in a CTA and a cluster."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -175,15 +174,19 @@ def prefixes(
     return _folded([own[1:] or own for own in chosen], combines)
 
 
-def _folded(parts: Sequence[Sequence[Expr]], combines: Sequence[Combine]) -> list[Expr]:
-    def step(combine: Combine, total: Expr, part: Expr) -> Expr:
-        assign(total, combine(total, part))
-        return total
+def fold(values: Sequence[Expr], combine: Combine) -> Expr:
+    """Combine the values in order, with one statement for each.
 
-    return [
-        functools.reduce(functools.partial(step, combine), own[1:], variable(own[0], "total"))
-        for own, combine in zip(parts, combines, strict=True)
-    ]
+    `combine` may repeat an operand, as a maximum that keeps NaNs does, so a nested expression would grow exponentially.
+    """
+    total = variable(values[0], "total")
+    for value in values[1:]:
+        assign(total, combine(total, value))
+    return total
+
+
+def _folded(parts: Sequence[Sequence[Expr]], combines: Sequence[Combine]) -> list[Expr]:
+    return [fold(own, combine) for own, combine in zip(parts, combines, strict=True)]
 
 
 def _scratch(count: int, like: Expr) -> Expr:

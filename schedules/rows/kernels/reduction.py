@@ -16,7 +16,7 @@ from tvm import tirx
 from ....backend.chips import Chip
 from ....nvgpu import Cta
 from ....nvgpu.addresses import offset_address
-from ....nvgpu.collectives import ThreadGroup, prefixes
+from ....nvgpu.collectives import ThreadGroup, fold, prefixes
 from ....nvgpu.packing import load_global
 from ....nvgpu.statements import (
     Expr,
@@ -246,7 +246,7 @@ class RowPart:
         for tile in self._each_tile(terms):
             for _, scope in tile.each_item(terms):
                 for node, total in zip(level, totals, strict=True):
-                    own = _folded(node, [scope.known[term] for term in node.operands])
+                    own = fold([scope.known[term] for term in node.operands], node.attr.combine)
                     assign(total, node.attr.combine(total, select(scope.inside, own, identity_of(node))))
         return self.group.reduce(totals, [node.attr.combine for node in level])
 
@@ -260,14 +260,10 @@ class RowPart:
             self.scope.store(of_rows, tirx.And(self.group.rank == 0, self.part == 0))
 
 
-def _folded(node: Node, values: Sequence[Expr]) -> Expr:
-    return variable(functools.reduce(node.attr.combine, values), "partial")
-
-
 def _combined_parts(node: Node, parts: Sequence[Expr], own_part: Expr) -> Expr:
     if node.op == "prefix":
         return prefixes([parts], own_part, [node.attr.combine], [identity_of(node)])[0]
-    return _folded(node, parts)
+    return fold(parts, node.attr.combine)
 
 
 class _Partials(NamedTuple):
