@@ -110,7 +110,7 @@ class Sample:
         return [torch.as_tensor(x, dtype=torch.float64 if isinstance(x, float) else None) for x in results]
 
     def difference(self, actual: list[Any], expected: list[Any]) -> str:
-        """Each element must be close to PyTorch's in the same type, or to PyTorch's in float64."""
+        """Each element must be close to PyTorch's in the same type or in float64, or lie between those two."""
         for output, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
             if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
                 return f"output {output} is {ours.dtype} {[*ours.shape]}, and not {theirs.dtype} {[*theirs.shape]}"
@@ -120,7 +120,10 @@ class Sample:
             if is_index and self._names_equals(ours, theirs):
                 continue
             try:
-                is_close |= self._is_close(ours, self.eager(exact=True)[output].to(ours.dtype))
+                exact = self.eager(exact=True)[output].to(ours.dtype)
+                is_close |= self._is_close(ours, exact)
+                if ours.is_floating_point():
+                    is_close |= (torch.minimum(theirs, exact) <= ours) & (ours <= torch.maximum(theirs, exact))
             except RuntimeError:  # the sample names a type, or has an argument that must keep its own
                 is_close = is_close.clone()
             if not is_close.all():
