@@ -55,6 +55,11 @@ def test_each_product_gets_its_own_addition(accumulate):
     assert additions(with_reuses_separated(ptx)) == 2
 
 
+def test_a_fence_keeps_its_guard():
+    ptx = kernel(product(0, 0) + product(1, 0).replace("wgmma.fence", "@p wgmma.fence"))
+    assert "pmevent.mask 0; @p wgmma.fence" in with_reuses_separated(ptx)
+
+
 def test_a_wait_for_an_mbarrier_needs_no_separator():
     ptx = kernel(product(0, 0) + WAIT + product(1, 0))
     assert with_reuses_separated(ptx) == ptx and additions(ptx) == 2

@@ -17,7 +17,7 @@ _STATEMENT = re.compile(
     r"""
       //.*
     | (?P<ends_block> (?P<retry>[\w$]+): \s* mbarrier\.try_wait[^;]*; \s* @!\S+ \s+ bra \s+ (?P=retry); | \.entry\b)
-    | (?P<fence> wgmma\.fence)
+    | (?P<fence> (?:@\S+ \s+)? wgmma\.fence)
     | wgmma\.mma_async[^{]* \{ (?P<written>[^}]*) \} [^;]*;
     | \bbra(?:\.uni)? \s+ (?P<target>[\w$]+)
     | (?P<label>[\w$]+): \s
