@@ -117,8 +117,10 @@ def _combining_seconds(launch: common.Launch, config: ReductionConfig, parts: in
     """Return the time to combine the `results` of a thread over the CTAs that share its row, where nothing hides it."""
     if config.split:
         return float(ceil_div(parts, config.threads_per_row) * _PARTIAL_SECONDS)
+    if config.cluster == 1 or not chip.has_wgmma:  # on Blackwell, the profiler finds clusters faster than a split
+        return 0.0
     last_warps = min(ceil_div(launch.ctas, chip.sms) * config.threads, _THREADS_PER_SM) / 32
-    return float(last_warps * results * config.cluster * _REMOTE_LOAD_SECONDS * (config.cluster > 1))
+    return float(last_warps * results * config.cluster * _REMOTE_LOAD_SECONDS)
 
 
 def _sector_waste(problem: Rows, lanes: Lanes, adjacent: int) -> float:
