@@ -56,6 +56,13 @@ def test_the_code_of_a_float64_maximum_grows_linearly_with_a_threads_terms():
     np.testing.assert_array_equal(run(kernel, values, shape=(4, 73), dtype="float64"), expected)
 
 
+@pytest.mark.parametrize("name", ["ceil", "log2"])
+def test_the_functions_that_tvm_registers_under_another_prefix(name):
+    x, values = te.placeholder((3, 40), "float32"), np.abs(normal(3, 40)) + 2
+    out = run(compiled(x, getattr(topi, name)(x)), values, shape=(3, 40), dtype="float32")
+    np.testing.assert_allclose(out, getattr(np, name)(values.astype(float)), rtol=1e-6)
+
+
 def test_an_empty_output_overlaps_nothing():
     x = te.placeholder((te.var("rows"), 4100), "float64")
     kernel = compiled(x, te.compute((x.shape[0] - 2, 4100), lambda i, j: x[i + 2, j] * 2))

@@ -158,7 +158,8 @@ def _operation(node: Node, operands: list[Expr]) -> Expr:
         return REDUCERS[node.op].combine(*operands)
     if node.op[0].isupper():
         return wrapped(getattr(tirx, node.op)(*operands))
-    return tvm.ir.Call(f"tirx.{node.op}", operands, ret_ty=node.dtype)
+    dialect = "prim" if node.op in ("ceil", "log2", "clz") else "tirx"  # TVM registers these few apart from the rest
+    return tvm.ir.Call(f"{dialect}.{node.op}", operands, ret_ty=node.dtype)
 
 
 def _load_depths(nodes: Sequence[Node]) -> dict[Node, int]:
