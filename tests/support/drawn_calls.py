@@ -7,7 +7,8 @@ import random
 import warnings
 
 import numpy as np
-from support.machines import SIMULATOR, aligned
+from support.functions import aligned
+from support.machines import SIMULATOR
 
 import tirx_cuda
 

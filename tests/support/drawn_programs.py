@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 import ml_dtypes
 import numpy as np
 import tvm
-from support.machines import SIMULATOR, aligned
+from support.functions import aligned
+from support.machines import SIMULATOR
 from tvm import relax, te, tirx, topi
 
 import tirx_cuda

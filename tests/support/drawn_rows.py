@@ -13,7 +13,8 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 import tvm
-from support.machines import SIMULATOR, aligned
+from support.functions import aligned
+from support.machines import SIMULATOR
 from tvm import relax, te, tirx, topi
 
 import tirx_cuda

@@ -15,14 +15,6 @@ from tirx_cuda.backend.targets import CHIPS
 _ALIGNMENT = 64
 
 
-def aligned(array):
-    """A contiguous copy, aligned as a GPU's allocation is."""
-    block = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    result = block[-block.ctypes.data % _ALIGNMENT :][: array.nbytes].view(array.dtype).reshape(array.shape)
-    result[...] = array
-    return result
-
-
 class Simulator:
     """It runs the chip that the case drew."""
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
-from ...nvgpu.statements import Expr
+from ...nvgpu.statements import Expr, ceil_div
 from ...schedules.elementwise.expressions import dtype_of
 from .builder import MAXIMUM, SUM, Reducer
 from .call import Call, converts
@@ -43,7 +43,7 @@ def _fixed_windows(
         call.require(outputs > 0)
         reach = (taps - 1) * spacing + 1
         if all(isinstance(value, int) for value in (size, taps, margin)):
-            taps = min(taps, -(-(size + margin) // spacing))  # with `ceil_mode`, a window may be larger than the image
+            taps = min(taps, ceil_div(size + margin, spacing))  # with `ceil_mode`, a window may exceed the image
         return Window(
             size,
             taps,

@@ -130,15 +130,19 @@ def _convolution(
     return plus(call, accumulator, bias and builder.reshape(bias, [filters, *[1] * count]), call.dtype)
 
 
+def _stored_in_order(builder: Builder, x: Tensor, order: Sequence[int]) -> Tensor:
+    """The same tensor, with its axes in that order in memory."""
+    stored = builder.contiguous(builder.permute(x, order))
+    return builder.permute(stored, [order.index(axis) for axis in range(x.ndim)])
+
+
 def _stored_channels_last(builder: Builder, x: Tensor) -> Tensor:
-    last = builder.contiguous(builder.permute(x, [0, *range(2, x.ndim), 1]))
-    return channels_last(builder.permute(last, [0, -1, *range(1, x.ndim - 1)]))
+    return channels_last(_stored_in_order(builder, x, [0, *range(2, x.ndim), 1]))
 
 
 def _stored_filters_last(builder: Builder, weight: Tensor) -> Tensor:
     """Adjacent threads of a grouped, channels-last convolution have adjacent filters, and so load these coalesced."""
-    last = builder.contiguous(builder.permute(weight, [*range(2, weight.ndim), 1, 0]))
-    return builder.permute(last, [-1, -2, *range(weight.ndim - 2)])
+    return _stored_in_order(builder, weight, [*range(2, weight.ndim), 1, 0])
 
 
 def _as_forward_filters(builder: Builder, weight: Tensor, groups: int) -> Tensor:

@@ -1,14 +1,13 @@
 """Brings a graph into the form that the Relax pipeline compiles best. Reading a symbolic number adds a guard on it."""
 
-import operator
 from typing import Any
 
 import torch
 from torch._dynamo.source import FloatTensorSource, LocalSource
 from torch.fx import GraphModule
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...relax.importing.call import operator_of
+from ...relax.importing.graphs import are_equal
 from .nodes import example_of, symbol_of
 
 aten = torch.ops.aten
@@ -48,14 +47,10 @@ def _is_same_view(view: Any, base: Any) -> bool:
     """True if only the strides of axes of size 1 differ, as where global pooling marks its result as channels-last."""
 
     def layout(tensor: Any) -> list[Any]:
-        strides = (
-            stride
-            for stride, size in zip(tensor.stride(), base.shape, strict=True)
-            if not statically_known_true(size == 1)
-        )
+        strides = (stride for stride, size in zip(tensor.stride(), base.shape, strict=True) if not are_equal(size, 1))
         return [tensor.storage_offset(), *tensor.shape, *strides]
 
-    return view.ndim == base.ndim and all(map(statically_known_true, map(operator.eq, layout(view), layout(base))))
+    return view.ndim == base.ndim and are_equal(layout(view), layout(base))
 
 
 def _guard_signs(graph: Any) -> None:
